@@ -1,0 +1,3 @@
+from vknode.cli.main import main
+
+main()

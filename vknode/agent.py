@@ -1,0 +1,140 @@
+"""The supervisor: the one place where the parts are joined."""
+
+from functools import partial
+from socket import socket
+
+import anyio
+import structlog
+
+from vknode.backend import Backend
+from vknode.concurrency.supervise import supervise
+from vknode.contract.provider import BaseProvider
+from vknode.errors import FatalError, ungrouped
+from vknode.kube.cluster import LOOPBACK_HINT, Cluster, wait_for_cluster
+from vknode.kube.connection import REQUEST_DEADLINE, Connection, connect
+from vknode.kube.events import Recorder
+from vknode.kubelet_api.server import serve_kubelet_api
+from vknode.node.election import Election
+from vknode.node.nodes import Nodes
+from vknode.plan import Plan, make_plan
+from vknode.pods.clearing import clear
+from vknode.pods.pods import Pods
+from vknode.settings.model import Settings
+from vknode.telemetry.health import health_server
+from vknode.telemetry.logs import configure_logs
+from vknode.telemetry.metrics import LEADER
+from vknode.telemetry.trouble import Trouble
+from vknode.telemetry.watchdog import watch_event_loop
+
+log = structlog.get_logger()
+
+
+async def serve(
+    provider: type[BaseProvider] | None = None, settings: Settings | None = None
+) -> None:
+    """Run the agent until cancelled, on asyncio. It handles no signals.
+
+    `provider` is a class; without one, the settings name it. Without settings, they come from the
+    environment. Raises ConfigError before any request, or FatalError if the agent cannot go on.
+    Logs go through structlog, which is set up from the settings unless you have configured it.
+    """
+    settings = settings or Settings()
+    if not structlog.is_configured():
+        configure_logs(settings.log_level, settings.log_format)
+    await Agent(make_plan(provider, settings)).run()
+
+
+def deletion_time(settings: Settings) -> float:
+    """How long `--delete-node-on-exit` may take."""
+    return 0.5 + (settings.nodes or 0) / 50
+
+
+class Agent:
+    def __init__(self, plan: Plan, *, local: bool = False) -> None:
+        """`local` says that the API server is known to run on this very host."""
+        self._plan = plan
+        self._local = local
+        self._contact = Trouble("cluster.connect")
+        self._election: Election | None = None
+        self._nodes: Nodes | None = None
+        self._cluster: Cluster | None = None
+
+    def problems(self) -> list[str]:
+        """Why the agent is not ready."""
+        part = self._nodes or self._election
+        return part.problems() if part else [self._contact.cause or "starting"]
+
+    async def wait_ready(self) -> None:
+        while self.problems():  # noqa: ASYNC110 (readiness is derived from many parts)
+            await anyio.sleep(0.05 + len(self._plan.provider.node_names) / 5000)
+
+    async def run(self) -> None:
+        plan, target = self._plan, self._plan.target
+        log.info(
+            "agent.starting",
+            server=target.server,
+            context=target.context,
+            node=plan.settings.node_name,
+            provider=plan.provider.name,
+        )
+        heartbeat_deadline = min(REQUEST_DEADLINE, max(1, plan.timing.heartbeat_interval))
+        with ungrouped():
+            async with (
+                connect(plan.current_target, heartbeat_deadline) as connection,
+                health_server(plan.settings.metrics_addr, self.problems),
+                anyio.create_task_group() as tasks,
+            ):
+                tasks.start_soon(watch_event_loop)
+                if plan.settings.startup_timeout:
+                    tasks.start_soon(self._enforce_startup_timeout)
+                cluster = self._cluster = await wait_for_cluster(
+                    connection.requests, target, plan.settings.node_ip, self._contact
+                )
+                if cluster.only_loopback and not self._local:
+                    log.warning("node.loopback_address", hint=LOOPBACK_HINT)
+                work = partial(self._work, connection, cluster)
+                if lease := plan.leader_lease:
+                    self._election = Election(connection, lease, plan.election_timing)
+                    await self._election.run(work)
+                else:
+                    await work()
+
+    async def end_workloads(self, timeout: float) -> None:
+        """For a throwaway cluster, once `run` has ended."""
+        if cluster := self._cluster:
+            await clear(Backend(self._plan.provider, cluster.uid, cluster.our_addresses), timeout)
+
+    async def _work(self, connection: Connection, cluster: Cluster) -> None:
+        with self._plan.bind(cluster) as (sockets, port):
+            await self._lead(connection, cluster, sockets, port)
+
+    async def _lead(
+        self, connection: Connection, cluster: Cluster, sockets: list[socket], port: int
+    ) -> None:
+        plan, client = self._plan, connection.requests
+        backend = Backend(plan.provider, cluster.uid, cluster.our_addresses)
+        recorder, options = Recorder(client), plan.node_options(cluster, port)
+        nodes = self._nodes = Nodes(connection, recorder, backend, options, plan.timing)
+        pods = Pods(connection, recorder, backend, nodes.find, plan.pod_options(options))
+        try:
+            LEADER.set(1)
+            async with backend.running(), anyio.create_task_group() as tasks:
+                tasks.start_soon(supervise, "events", recorder.run)
+                await tasks.start(nodes.run)
+                tasks.start_soon(pods.run)
+                await serve_kubelet_api(
+                    sockets, plan.server_options(cluster), client, backend, pods
+                )
+        except anyio.get_cancelled_exc_class():
+            if plan.settings.delete_node_on_exit:
+                with anyio.move_on_after(deletion_time(plan.settings), shield=True):
+                    await nodes.delete()
+            raise
+        finally:
+            self._nodes = None
+            LEADER.set(0)
+
+    async def _enforce_startup_timeout(self) -> None:
+        with anyio.move_on_after(timeout := self._plan.settings.startup_timeout):
+            return await self.wait_ready()
+        raise FatalError(f"not ready within --startup-timeout ({timeout:g}s): {self.problems()[0]}")

@@ -1,0 +1,258 @@
+"""A provider as the rest of vknode sees it: inside its lifespan, each call under a deadline."""
+
+import asyncio
+import math
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar, cast
+
+import anyio
+import structlog
+from anyio.abc import ByteStream
+from pydantic import BaseModel
+
+from vknode.concurrency import mandate
+from vknode.concurrency.broadcast import Broadcast
+from vknode.concurrency.calls import Calls
+from vknode.concurrency.generators import closing
+from vknode.concurrency.supervise import supervise
+from vknode.contract.access import LogChunk, LogOptions, Stats, Streams
+from vknode.contract.context import Context
+from vknode.contract.node import NodeDescription
+from vknode.contract.pod import Pod
+from vknode.contract.provider import BaseProvider, Provider, overrides
+from vknode.contract.run import Run
+from vknode.contract.state import RetryLater, State, checked
+from vknode.errors import FatalError, explain
+from vknode.runtime.adapter import RuntimeProvider
+from vknode.runtime.base import ContainerRuntime
+from vknode.state_folder import StateFolder
+from vknode.telemetry.metrics import PROVIDER_CALLS, PROVIDER_ERRORS
+
+T = TypeVar("T")
+
+_TEARDOWN_DEADLINE = 0.7
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProviderSpec:
+    """All that is needed to create a provider, bar the cluster."""
+
+    cls: type[BaseProvider]
+    name: str
+    config: BaseModel
+    node_names: tuple[str, ...]
+    state_dir: Path
+
+    def state_folder(self, owner: str) -> StateFolder:
+        node = self.node_names[0]
+        return StateFolder(self.state_dir, cluster=owner, node=node, provider=self.name)
+
+
+@dataclass(frozen=True)
+class PingResult:
+    healthy: bool | None
+    """None until the first success or the failure threshold, whichever comes first."""
+    cause: str = ""
+
+
+UNDECIDED = PingResult(None, "waiting for the provider's first successful ping")
+
+
+class Unsupported(Exception):
+    """The provider lacks an optional method."""
+
+
+class Backend:
+    """Its methods raise whatever the provider raises, or TimeoutError."""
+
+    def __init__(self, spec: ProviderSpec, owner: str, addresses: Sequence[str]) -> None:
+        self.spec = spec
+        self.owner = owner
+        self.health = Broadcast(UNDECIDED)
+        self.on_changed: Callable[[str], None] = lambda key: None
+        self.on_node_changed: Callable[[str], None] = lambda name: None
+        self.on_event: Callable[[str, str, str, bool], None] = lambda *_: None
+        self._state = spec.state_folder(owner)
+        self._loop = asyncio.get_running_loop()
+        self._calls = Calls()
+        self._up = Broadcast(False)
+        self._failure = ""
+        self.provider = self._create(addresses)
+        """For reading what it declares. Its methods are called only from here."""
+
+    @property
+    def takes_updates(self) -> bool:
+        return overrides(self.provider, "update")
+
+    def busy(self, key: str) -> bool:
+        return self._calls.busy(key)
+
+    async def ping(self, timeout: float) -> None:
+        await self._call("ping", self.provider.ping, timeout=timeout)
+
+    async def describe_node(self, name: str) -> NodeDescription:
+        return await self._call(("node", name), self.provider.describe_node, name)
+
+    async def start(self, run: Run, pod: Pod) -> State:
+        return checked(await self._call(run.key, self.provider.start, run, pod))
+
+    async def update(self, run: Run, pod: Pod) -> None:
+        await self._call(run.key, self.provider.update, run, pod)
+
+    async def stop(self, run: Run, grace: float) -> State | None:
+        # A provider may sit out the grace period inside the call.
+        timeout = self.provider.call_timeout + grace
+        state = await self._call(run.key, self.provider.stop, run, grace, timeout=timeout)
+        return None if state is None else checked(state)
+
+    async def remove(self, run: Run) -> None:
+        await self._call(run.key, self.provider.remove, run)
+
+    async def discover(self) -> list[Run]:
+        return list(await self._call("discover", self.provider.discover))
+
+    async def observe(self, runs: Mapping[str, Run]) -> dict[str, State]:
+        """Observe those of `runs` that are in no other call."""
+
+        async def observe(free: list[str]) -> dict[str, State]:
+            states = await self.provider.observe([runs[key] for key in free]) if free else {}
+            return {key: checked(states[key]) for key in free if key in states}
+
+        timeout = self.provider.call_timeout
+        with _measured("observe"):
+            await self._wait_up(timeout)
+            return await self._calls.call_batch("observe", runs, observe, timeout)
+
+    async def logs(self, run: Run, options: LogOptions) -> AsyncGenerator[LogChunk, None]:
+        async with self._for_a_user("logs"), closing(self.provider.logs(run, options)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+                await anyio.lowlevel.checkpoint()  # a provider that never waits must not starve us
+
+    async def exec(self, run: Run, command: Sequence[str], streams: Streams) -> int:
+        async with self._for_a_user("exec"):
+            return await self.provider.exec(run, command, streams)
+
+    async def attach(self, run: Run, streams: Streams) -> None:
+        async with self._for_a_user("attach"):
+            await self.provider.attach(run, streams)
+
+    async def port_forward(self, run: Run, port: int) -> ByteStream:
+        async with self._for_a_user("port-forward"):
+            with anyio.fail_after(self.provider.call_timeout):
+                return await self.provider.port_forward(run, port)
+
+    async def stats(self, node: str, runs: Sequence[Run]) -> Stats:
+        async with self._for_a_user("stats"):
+            return await self._call(("stats", node), self.provider.stats, node, runs)
+
+    @asynccontextmanager
+    async def _for_a_user(self, feature: str) -> AsyncIterator[None]:
+        await self._wait_up(self.provider.call_timeout)
+        await mandate.confirm()
+        try:
+            yield
+        except NotImplementedError:
+            raise Unsupported(f"provider {self.spec.name} does not support {feature}") from None
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Keep the provider's lifespan entered, and leave it last, uncancelled if it is quick."""
+        leaving, scope = anyio.Event(), anyio.CancelScope(shield=True)
+
+        async def keep() -> None:
+            live = partial(self._live, leaving)
+            with scope:
+                await supervise("provider", partial(self._calls.call, "lifespan", live, math.inf))
+
+        try:
+            async with self._calls.draining(), anyio.create_task_group() as tasks:
+                tasks.start_soon(keep)
+                try:
+                    yield
+                finally:
+                    leaving.set()
+                    scope.deadline = anyio.current_time() + _TEARDOWN_DEADLINE
+        finally:
+            self._state.release()
+
+    def _create(self, addresses: Sequence[str]) -> Provider:
+        spec = self.spec
+        context = Context(
+            config=spec.config,
+            node_names=spec.node_names,
+            node_addresses=tuple(addresses),
+            owner=self.owner,
+            log=structlog.get_logger(provider=spec.name),
+            changed=lambda key: self._hint(self.on_changed, key),
+            node_changed=lambda name: self._hint(self.on_node_changed, name),
+            _event=lambda *event: self._hint(self.on_event, *event),
+            _state_dir=self._state.claim,
+        )
+        try:
+            if issubclass(spec.cls, ContainerRuntime):
+                return RuntimeProvider(context, spec.cls)
+            return cast(Provider, spec.cls(context))
+        except Exception as error:
+            raise FatalError(f"provider {spec.name} cannot be created: {explain(error)}") from error
+
+    def _hint(self, listener: Callable[..., None], *arguments: object) -> None:
+        with suppress(RuntimeError):  # a provider's thread may outlive the loop
+            self._loop.call_soon_threadsafe(listener, *arguments)
+
+    async def _live(self, leaving: anyio.Event) -> None:
+        if leaving.is_set():
+            return
+        try:
+            async with self.provider.lifespan():
+                self._failure = ""
+                self._up.set(True)
+                try:
+                    await leaving.wait()
+                finally:
+                    self._up.set(False)
+        except Exception as error:
+            self._failure = explain(error)
+            raise
+
+    async def _wait_up(self, timeout: float) -> None:
+        if not self._up.value:
+            with anyio.move_on_after(0 if self._failure else timeout):
+                await self._up.wait(self._up.version)
+        if not self._up.value:
+            raise RetryLater(f"the provider has not started: {self._failure or 'it is slow'}")
+
+    async def _call(
+        self,
+        lane: Hashable,
+        method: Callable[..., Awaitable[T]],
+        *arguments: object,
+        timeout: float | None = None,
+    ) -> T:
+        timeout = timeout or self.provider.call_timeout
+        with _measured(method.__name__):
+            await self._wait_up(timeout)
+            return await self._calls.call(lane, partial(method, *arguments), timeout)
+
+
+@contextmanager
+def _measured(method: str) -> Iterator[None]:
+    with PROVIDER_CALLS.labels(method).time():
+        try:
+            yield
+        except Exception:
+            PROVIDER_ERRORS.labels(method).inc()
+            raise

@@ -1,0 +1,21 @@
+"""`vknode run`."""
+
+from collections.abc import Sequence
+
+from vknode.cli.flags import FlagParser
+from vknode.cli.process import Signals, start_logging
+from vknode.settings.model import Settings
+
+SUMMARY = "Run the agent against a cluster."
+
+
+def main(arguments: Sequence[str]) -> int:
+    signals = Signals()
+    settings = Settings(**FlagParser("run", SUMMARY, Settings).read(arguments))
+    start_logging(settings, Settings)
+
+    from vknode.agent import deletion_time, serve  # slow, and not needed for help or a bad flag
+
+    if settings.delete_node_on_exit and settings.nodes:
+        signals.clean_up = deletion_time(settings)
+    return signals.run(lambda: serve(settings=settings))

@@ -1,0 +1,1 @@
+"""Primitives for tasks that wait on each other. They know nothing of Kubernetes."""

@@ -1,0 +1,89 @@
+"""A versioned latest value that any number of tasks can wait on.
+
+There is no queue: a waiter compares versions, so it cannot miss a change, and it sees only the
+newest value. Everything happens on one event loop; nothing here is thread-safe.
+"""
+
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+
+
+class Broadcast(Generic[T]):
+    """Holds a value and wakes every waiter when it changes. Never mutate a value once set."""
+
+    def __init__(self, value: T) -> None:
+        self._value = value
+        self._version = 0
+        self._waiters: set[anyio.Event] = set()
+
+    @property
+    def value(self) -> T:
+        """The newest value."""
+        return self._value
+
+    @property
+    def version(self) -> int:
+        """The number of changes so far."""
+        return self._version
+
+    def set(self, value: T) -> None:
+        """Publish `value`, without blocking. A value equal to the current one wakes nobody."""
+        if value == self._value:
+            return
+        self._value = value
+        self._version += 1
+        for waiter in self._waiters:
+            waiter.set()
+
+    async def wait(self, seen: int, *, timeout: float | None = None) -> T:
+        """Return the newest value as soon as `version` is past `seen`, or raise TimeoutError."""
+        with anyio.fail_after(timeout):
+            await _any_newer({self: seen})
+        return self._value
+
+    async def __aiter__(self) -> AsyncIterator[T]:
+        """Yield the current value, then the newest after each change."""
+        while True:
+            seen = self._version
+            yield self._value
+            await self.wait(seen)
+
+
+class Bell(Broadcast[int]):
+    """A broadcast that says only that something has happened."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+    def ring(self) -> None:
+        self.set(self.value + 1)
+
+
+class Changes:
+    """Follows several broadcasts, for a task that looks at them all whenever one changes."""
+
+    def __init__(self, *broadcasts: Broadcast[Any]) -> None:
+        self._seen = {broadcast: broadcast.version for broadcast in broadcasts}
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """Return once any has changed since the previous return, or the timeout has passed."""
+        with anyio.move_on_after(timeout):
+            await _any_newer(self._seen)
+        self._seen = {broadcast: broadcast.version for broadcast in self._seen}
+
+
+async def _any_newer(seen: Mapping[Broadcast[Any], int]) -> None:
+    await anyio.lowlevel.checkpoint()
+    while not any(broadcast.version > version for broadcast, version in seen.items()):
+        woken = anyio.Event()
+        for broadcast in seen:
+            broadcast._waiters.add(woken)
+        try:
+            await woken.wait()
+        finally:
+            for broadcast in seen:
+                broadcast._waiters.discard(woken)

@@ -1,0 +1,85 @@
+"""Workers that reconcile the keys of a queue, for any kind of object.
+
+A reconcile deals with its own errors and returns an outcome. It never queues its own key: the
+worker does that, from the outcome.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Generic, TypeAlias, TypeVar
+
+import anyio
+import structlog
+
+from vknode.concurrency.backoff import Backoff
+from vknode.concurrency.queue import WorkQueue
+
+K = TypeVar("K", bound=Hashable)
+
+log = structlog.get_logger()
+
+_NOT_SYNCED_DELAY = 1
+_ERROR_DELAYS = (0.1, 30)
+
+
+class Result(Enum):
+    DONE = auto()
+    NOT_SYNCED = auto()
+    """A cache or a cluster is not ready. Tried again after a fixed delay."""
+    ERROR = auto()
+    """Tried again for ever, with a back-off that any other outcome resets."""
+
+
+@dataclass(frozen=True)
+class Recheck:
+    after: float
+
+
+Outcome: TypeAlias = Result | Recheck
+
+
+class Controller(Generic[K]):
+    def __init__(self, workers: int, on_wait: Callable[[float], None] = lambda _: None) -> None:
+        """`on_wait` is told how long each key has waited for its turn."""
+        self.queue = WorkQueue[K]()
+        self._workers = anyio.Semaphore(workers, fast_acquire=True)
+        self._on_wait = on_wait
+        self._backoffs: dict[K, Backoff] = {}
+
+    async def run(self, reconcile: Callable[[K], Awaitable[Outcome]]) -> None:
+        async with anyio.create_task_group() as tasks:
+            while True:
+                key, waited = await self.queue.get()
+                started = anyio.current_time()
+                await self._workers.acquire()
+                self._on_wait(waited + anyio.current_time() - started)
+                tasks.start_soon(self._work, reconcile, key)
+
+    @asynccontextmanager
+    async def off_duty(self) -> AsyncIterator[None]:
+        """Inside a reconcile: keep the key, but lend the worker to others during a long wait."""
+        self._workers.release()
+        try:
+            yield
+        finally:
+            await self._workers.acquire()
+
+    async def _work(self, reconcile: Callable[[K], Awaitable[Outcome]], key: K) -> None:
+        try:
+            outcome = await reconcile(key)
+        except Exception:
+            log.exception("task.crashed", task="reconcile", key=key)
+            outcome = Result.ERROR
+        self._workers.release()
+        self.queue.done(key)
+        backoff = self._backoffs.pop(key, None)
+        match outcome:
+            case Recheck(after):
+                self.queue.add_after(key, after)
+            case Result.NOT_SYNCED:
+                self.queue.add_after(key, _NOT_SYNCED_DELAY)
+            case Result.ERROR:
+                self._backoffs[key] = backoff = backoff or Backoff(*_ERROR_DELAYS)
+                self.queue.add_after(key, backoff.delay())

@@ -1,0 +1,33 @@
+"""A right to act that runs out, as a leader's does.
+
+Cancelling at the deadline is not enough: a process that wakes from a pause runs whatever is ready
+before it runs its timers. So every request and every provider call first awaits `confirm`.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import anyio
+
+_scope: ContextVar[anyio.CancelScope | None] = ContextVar("mandate", default=None)
+
+
+@contextmanager
+def mandate(until: float) -> Iterator[anyio.CancelScope]:
+    """Covers the block and every task begun in it. Move the scope's deadline to extend it."""
+    with anyio.CancelScope(deadline=until) as scope:
+        token = _scope.set(scope)
+        try:
+            yield scope
+        finally:
+            scope.deadline = -math.inf  # for tasks that outlive the block
+            _scope.reset(token)
+
+
+async def confirm() -> None:
+    """Return at once, unless the caller's mandate is over: then wait to be cancelled."""
+    scope = _scope.get()
+    if scope and (scope.cancel_called or anyio.current_time() >= scope.deadline):
+        await anyio.sleep_forever()

@@ -1,0 +1,61 @@
+"""A queue of keys that need attention.
+
+Keys come out first in, first out. A key that is waiting is not queued twice. A key that is being
+worked on is not handed out again until it is `done`, and adds in that time cause one more turn.
+Of two delayed adds the earlier wins, and a turn uses up any delayed add: each turn must say anew
+when it wants the next.
+"""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+import anyio
+
+K = TypeVar("K", bound=Hashable)
+
+
+class WorkQueue(Generic[K]):
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._waiting: OrderedDict[K, float] = OrderedDict()  # since when
+        self._working: dict[K, bool] = {}  # whether it was added again
+        self._delayed: dict[K, asyncio.TimerHandle] = {}
+        self._added = anyio.Event()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, key: K) -> None:
+        self._cancel_delayed(key)
+        if key in self._working:
+            self._working[key] = True
+        else:
+            self._waiting.setdefault(key, self._loop.time())
+            self._added.set()
+
+    def add_after(self, key: K, delay: float) -> None:
+        due = self._loop.time() + delay
+        earlier = self._delayed.get(key)
+        if key not in self._waiting and not (earlier and earlier.when() <= due):
+            self._cancel_delayed(key)
+            self._delayed[key] = self._loop.call_at(due, self.add, key)
+
+    async def get(self) -> tuple[K, float]:
+        """The next key, and how long it has waited. The caller must call `done`."""
+        while not self._waiting:
+            if self._added.is_set():
+                self._added = anyio.Event()
+            await self._added.wait()
+        key, since = self._waiting.popitem(last=False)
+        self._working[key] = False
+        return key, self._loop.time() - since
+
+    def done(self, key: K) -> None:
+        if self._working.pop(key):
+            self.add(key)
+
+    def _cancel_delayed(self, key: K) -> None:
+        if timer := self._delayed.pop(key, None):
+            timer.cancel()

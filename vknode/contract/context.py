@@ -1,0 +1,42 @@
+"""What vknode hands to a provider."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from structlog.typing import FilteringBoundLogger
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """A provider's surroundings. vknode makes it; providers only read it."""
+
+    config: Any
+    """An instance of the provider's `Config`, validated from `--provider-config`."""
+    node_names: tuple[str, ...]
+    """The nodes that this provider stands behind."""
+    node_addresses: tuple[str, ...]
+    """The IP addresses that those nodes advertise."""
+    owner: str
+    """Identifies the cluster, and stays the same across restarts."""
+    log: FilteringBoundLogger
+    """A structlog logger."""
+    changed: Callable[[str], None]
+    """Ask for the run with this key to be observed soon. Safe from any thread."""
+    node_changed: Callable[[str], None]
+    """Ask for `describe_node` to be called again for this node. Safe from any thread."""
+    _event: Callable[[str, str, str, bool], None]
+    _state_dir: Callable[[], Path]
+
+    def event(self, key: str, reason: str, message: str, *, warning: bool = False) -> None:
+        """Record an Event on the pod of the run with this key. Safe from any thread."""
+        self._event(key, reason, message, warning)
+
+    @property
+    def state_dir(self) -> Path:
+        """A private folder that outlives the agent, made and locked when it is first asked for.
+
+        Ask in `lifespan`: if it is another agent's, the FatalError then ends this one.
+        """
+        return self._state_dir()

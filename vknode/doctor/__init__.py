@@ -1,0 +1,1 @@
+"""Checking a configuration against a cluster, without changing anything."""

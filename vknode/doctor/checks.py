@@ -1,0 +1,174 @@
+"""The checks, in the order in which one depends on another."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from vknode import clock
+from vknode.backend import Backend, PingResult
+from vknode.contract.node import NodeDescription
+from vknode.doctor.rights import SECRET_RIGHTS, lacking, needed_rights
+from vknode.errors import FatalError, explain, ungrouped
+from vknode.kube.client import Client
+from vknode.kube.cluster import LOOPBACK_HINT, Cluster, identify
+from vknode.kube.connection import connect
+from vknode.kube.errors import ApiError, Conflict, NotFound
+from vknode.node.keeper import refuse_foreign
+from vknode.node.lease import LEASES
+from vknode.node.patch import new_node
+from vknode.node.status import NODES
+from vknode.node.wanted import wanted_node
+from vknode.plan import Plan, make_plan
+from vknode.settings.model import Settings
+from vknode.telemetry.health import health_server
+from vknode.values import timestamp
+
+_OLDEST_MINOR = 29
+_DRY_RUN = "?dryRun=All"
+_GRANT = "apply deploy/base/rbac.yaml and use its ServiceAccount, or grant the same"
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warn", "FAIL"]
+    subject: str
+    text: str
+    fix: str = ""
+
+
+async def examine(settings: Settings, report: Callable[[Finding], None]) -> None:
+    try:
+        plan = make_plan(None, settings)
+        report(Finding("ok", "configuration", f"provider {plan.provider.name}"))
+        async with connect(plan.current_target) as connection:
+            await _Examination(plan, connection.requests, report).run()
+    except FatalError as error:
+        report(Finding("FAIL", "configuration", str(error), "see docs/configuration.md"))
+
+
+class _Examination:
+    def __init__(self, plan: Plan, client: Client, report: Callable[[Finding], None]) -> None:
+        self._plan = plan
+        self._client = client
+        self._report = report
+        self._node = plan.provider.node_names[0]
+
+    async def run(self) -> None:
+        plan = self._plan
+        try:
+            user = await self._connection()
+            await self._rights(user)
+            cluster = await identify(self._client, plan.target, plan.settings.node_ip)
+            self._version(cluster)
+            await self._ports(cluster)
+            await self._namespaces()
+            plan.provider.state_folder(cluster.uid).check()
+            with TemporaryDirectory() as folder:  # so that the real one is neither made nor locked
+                spec = replace(plan.provider, state_dir=Path(folder))
+                backend = Backend(spec, cluster.uid, cluster.our_addresses)
+                await self._secrets(user, backend)
+                await self._registration(cluster, await self._provider(backend))
+        except (ApiError, OSError) as error:
+            fix = "mend any failure above; check --kubeconfig, --context and the network"
+            self._report(Finding("FAIL", "connection", explain(error), fix))
+
+    async def _ports(self, cluster: Cluster) -> None:
+        if cluster.only_loopback:
+            self._report(
+                Finding("warn", "address", "the node's address is loopback", LOOPBACK_HINT)
+            )
+        try:
+            with self._plan.bind(cluster):
+                async with health_server(self._plan.settings.metrics_addr, list):
+                    self._report(Finding("ok", "ports", "free"))
+        except FatalError as error:
+            self._report(Finding("FAIL", "ports", str(error), "or stop what is listening there"))
+
+    async def _connection(self) -> str:
+        review = await self._client.create("/apis/authentication.k8s.io/v1/selfsubjectreviews", {})
+        user, target = str(review["status"]["userInfo"]["username"]), self._plan.target
+        self._report(Finding("ok", "connection", f"{target.server} ({target.context}) as {user}"))
+        return user
+
+    def _version(self, cluster: Cluster) -> None:
+        if int(cluster.version.split(".")[1]) >= _OLDEST_MINOR:
+            self._report(Finding("ok", "version", cluster.version))
+        else:
+            fix = f"upgrade the cluster to 1.{_OLDEST_MINOR} or later"
+            self._report(Finding("FAIL", "version", f"{cluster.version} is too old", fix))
+
+    async def _rights(self, user: str) -> None:
+        rights = needed_rights(self._plan, as_node=_is_node(user))
+        missing = [part for right in rights if (part := await lacking(self._client, right))]
+        for right in missing:
+            self._report(Finding("FAIL", "rights", f"{user} cannot {right}", _GRANT))
+        if not missing:
+            self._report(Finding("ok", "rights", "all that the agent needs"))
+
+    async def _secrets(self, user: str, backend: Backend) -> None:
+        provider = backend.provider
+        for right in () if _is_node(user) else SECRET_RIGHTS:
+            if await lacking(self._client, right):
+                needed = provider.needs_files and provider.volume_kinds
+                text = f"{user} cannot {right}, so pods that need that will wait"
+                fix = "add deploy/components/secrets, after reading docs/security.md"
+                self._report(Finding("FAIL" if needed else "warn", "rights", text, fix))
+
+    async def _namespaces(self) -> None:
+        leases = [(LEASES, self._node)] if self._plan.settings.enable_node_lease else []
+        if leader := self._plan.leader_lease:
+            leases.append((leader.collection, leader.name))
+        for collection, name in leases:
+            namespace = collection.split("/")[-2]
+            try:
+                with suppress(Conflict):
+                    await self._client.create(collection + _DRY_RUN, {"metadata": {"name": name}})
+                self._report(Finding("ok", "leases", f"namespace {namespace}"))
+            except ApiError as error:
+                absent = isinstance(error, NotFound)
+                fix = f"kubectl create namespace {namespace}" if absent else _GRANT
+                self._report(Finding("FAIL", "leases", str(error), fix))
+
+    async def _provider(self, backend: Backend) -> NodeDescription:
+        try:
+            with ungrouped():
+                async with backend.running():
+                    await backend.ping(self._plan.settings.ping_timeout)
+                    description = await backend.describe_node(self._node)
+        except Exception as error:
+            fix = "check the back end and --provider-config"
+            self._report(Finding("FAIL", "provider", explain(error), fix))
+            return NodeDescription()
+        self._report(Finding("ok", "provider", "it answers its ping"))
+        return description
+
+    async def _registration(self, cluster: Cluster, description: NodeDescription) -> None:
+        """A dry run meets the server's own admission, NodeRestriction included."""
+        options = self._plan.node_options(cluster, self._plan.settings.kubelet_port)
+        wanted = wanted_node(self._node, options, description, PingResult(True))
+        try:
+            held = await self._client.get(NODES, {"fieldSelector": f"metadata.name={self._node}"})
+            for node in held["items"]:
+                refuse_foreign(node, options)
+            with suppress(Conflict):
+                await self._client.create(
+                    NODES + _DRY_RUN, new_node(wanted, timestamp(clock.now()))
+                )
+            self._report(Finding("ok", "node", f"{self._node} can be registered"))
+        except FatalError as error:
+            self._report(Finding("FAIL", "node", *str(error).split(": ", 1)))
+        except ApiError as error:
+            fix = (
+                "a system:node identity registers only its own name, and labels in kubernetes.io"
+                " or k8s.io only under node. and kubelet.; set others with kubectl label"
+                if "is not allowed to" in str(error)
+                else _GRANT
+            )
+            self._report(Finding("FAIL", "node", str(error), fix))
+
+
+def _is_node(user: str) -> bool:
+    return user.startswith("system:node:")

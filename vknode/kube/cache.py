@@ -1,0 +1,125 @@
+"""A local copy of a collection, kept current by a list and then a watch.
+
+A failure never empties the cache: an object leaves only when the server says that it is gone.
+"""
+
+from collections.abc import Callable, Mapping
+
+import anyio
+
+from vknode.concurrency.backoff import Backoff
+from vknode.concurrency.broadcast import Broadcast
+from vknode.kube.client import Client
+from vknode.kube.errors import ApiError
+from vknode.kube.objects import Object, name_of
+from vknode.telemetry.trouble import Trouble
+
+_PAGE = 500
+_LEAST_WATCH_INTERVAL = 1
+
+
+class Cache:
+    def __init__(
+        self,
+        client: Client,
+        path: str,
+        selector: Mapping[str, str],
+        changed: Callable[[str, Object | None], None],
+        key: Callable[[Object], str] = name_of,
+        keep: Callable[[Object], bool] = bool,
+    ) -> None:
+        """`changed` gets each key with its new object, or None. It must not block or mutate.
+
+        `keep` narrows what the selector cannot. Its answer for one object must never change.
+        """
+        self._client = client
+        self._path = path
+        self._selector = selector
+        self._changed = changed
+        self._key = key
+        self._keep = keep
+        self._version = 0  # how far the watch has come
+        self.objects: dict[str, Object] = {}
+        self.synced = Broadcast(False)
+        self.trouble = Trouble("watch", path=path)
+
+    async def wait_synced(self) -> None:
+        await self.synced.wait(0)
+
+    def wrote(self, obj: Object) -> None:
+        """Take in the answer to a write, so that nobody acts on the old object meanwhile."""
+        if _version_of(obj) > self._version:
+            self._advance(obj, deleted=False)
+
+    async def run(self) -> None:
+        backoff, listed = Backoff(0.2, 5), False
+        while True:
+            started = anyio.current_time()
+            try:
+                if not listed:
+                    await self._list()
+                    listed = True
+                version = self._version
+                await self._watch(backoff)
+                if self._version == version:  # else we may have been dropped for falling behind
+                    await anyio.sleep_until(started + _LEAST_WATCH_INTERVAL)
+            except ApiError as error:
+                # With no answer, we resume where we were. A refusal may be of our version.
+                listed = listed and error.code == 0
+                if error.code != 410:
+                    self.trouble.failed(str(error))
+                await anyio.sleep(backoff.delay())
+
+    async def _list(self) -> None:
+        found: dict[str, Object] = {}
+        query = {**self._selector, "limit": _PAGE}
+        while True:
+            page = await self._client.get(self._path, query)
+            kept = filter(self._keep, page["items"] or ())
+            found |= {self._key(obj): _trimmed(obj) for obj in kept}
+            if not (token := page["metadata"].get("continue")):
+                break
+            query["continue"] = token
+        old, self.objects, self._version = self.objects, found, _version_of(page)
+        for key in old | found:
+            if old.get(key) != found.get(key):
+                self._changed(key, found.get(key))
+        self.synced.set(True)
+
+    async def _watch(self, backoff: Backoff) -> None:
+        query = {**self._selector, "resourceVersion": self._version, "allowWatchBookmarks": "true"}
+        async with self._client.watch(self._path, query) as events:
+            self.trouble.succeeded()
+            async for event in events:
+                kind, obj = event["type"], event["object"]
+                if kind == "ERROR":
+                    raise ApiError(obj["code"], obj["message"])
+                backoff.reset()
+                self._version = _version_of(obj)
+                if kind != "BOOKMARK" and self._keep(obj):
+                    self._advance(obj, deleted=kind == "DELETED")
+
+    def _advance(self, obj: Object, *, deleted: bool) -> None:
+        key = self._key(obj)
+        held = self.objects.get(key)
+        if deleted:
+            if held and _version_of(held) <= _version_of(obj):
+                del self.objects[key]
+                self._changed(key, None)
+        elif not held or _version_of(held) < _version_of(obj):
+            if held and "spec" in held and held["spec"] == obj.get("spec"):
+                obj["spec"] = held["spec"]  # others hold earlier versions, so one copy serves all
+            self.objects[key] = _trimmed(obj)
+            self._changed(key, obj)
+
+
+def _version_of(obj: Object) -> int:
+    return int(obj["metadata"]["resourceVersion"])
+
+
+def _trimmed(obj: Object) -> Object:
+    """Drop what is large, and what list items lack, so that equal objects compare equal."""
+    obj["metadata"].pop("managedFields", None)
+    obj.pop("kind", None)
+    obj.pop("apiVersion", None)
+    return obj

@@ -1,0 +1,70 @@
+"""First contact with a cluster."""
+
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+import anyio
+
+from vknode.concurrency.backoff import Backoff
+from vknode.kube.client import Client
+from vknode.kube.credentials import proxy_for
+from vknode.kube.errors import ApiError
+from vknode.kube.kubeconfig import Target
+from vknode.kube.objects import uid_of
+from vknode.telemetry.trouble import Trouble
+
+LOOPBACK_HINT = "logs and exec work only if the API server is on this host: else set --node-ip"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    uid: str
+    """That of the Service `default/kubernetes`, which lasts as long and which a node may read."""
+    version: str
+    """Such as `v1.34.3`, without a vendor's suffix."""
+    our_addresses: Sequence[str]
+
+    @property
+    def only_loopback(self) -> bool:
+        return all(ip_address(each).is_loopback for each in self.our_addresses)
+
+
+async def wait_for_cluster(
+    client: Client, target: Target, addresses: Sequence[str], trouble: Trouble
+) -> Cluster:
+    backoff = Backoff(0.2, 5)
+    while True:
+        try:
+            cluster = await identify(client, target, addresses)
+        except (ApiError, OSError) as error:
+            trouble.failed(f"{error}; waiting for the API server")
+            await anyio.sleep(backoff.delay())
+        else:
+            trouble.succeeded()
+            return cluster
+
+
+async def identify(client: Client, target: Target, addresses: Sequence[str]) -> Cluster:
+    """Without `addresses`, ours is the one on the route to the API server."""
+    about = await client.get("/version")
+    if not (version := re.match(r"v\d+\.\d+\.\d+", str(about.get("gitVersion")))):
+        raise ApiError(0, f"{target.server} does not report a Kubernetes version")
+    service = await client.get("/api/v1/namespaces/default/services/kubernetes")
+    return Cluster(uid_of(service), version[0], addresses or [await _local_address(target)])
+
+
+async def _local_address(target: Target) -> str:
+    host = urlsplit(proxy_for(target) or target.server).hostname
+    found = await anyio.getaddrinfo(host, 443, type=socket.SOCK_DGRAM)
+    for family, kind, _, _, address in sorted(found):  # IPv4 first
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(address)  # picks a route, and sends nothing
+                return str(probe.getsockname()[0])
+        except OSError:
+            continue
+    raise OSError(f"there is no route to {host}; set --node-ip")

@@ -1,0 +1,45 @@
+"""Small readers of Kubernetes objects."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+Object: TypeAlias = dict[str, Any]
+
+
+def name_of(obj: Object) -> str:
+    return str(obj["metadata"]["name"])
+
+
+def uid_of(obj: Object) -> str:
+    return str(obj["metadata"]["uid"])
+
+
+def annotations_of(obj: Object) -> dict[str, str]:
+    return obj["metadata"].get("annotations") or {}
+
+
+def conditions_of(obj: Object) -> dict[str, Object]:
+    return {each["type"]: each for each in obj.get("status", {}).get("conditions") or ()}
+
+
+def path_of(pod: Object) -> str:
+    return f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}"
+
+
+def phase_of(pod: Object) -> str:
+    return str(pod.get("status", {}).get("phase", "Pending"))
+
+
+def is_terminal(pod: Object) -> bool:
+    return phase_of(pod) in ("Succeeded", "Failed")
+
+
+def container_statuses_of(pod: Mapping[str, Any] | None) -> dict[str, Object]:
+    """By name, init containers included."""
+    status = (pod or {}).get("status", {})
+    statuses = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    return {each["name"]: each for each in statuses}
+
+
+def full_name_of(obj: Object) -> str:
+    return f"{obj['metadata']['namespace']}/{obj['metadata']['name']}"

@@ -1,0 +1,117 @@
+"""The server's certificate and its clients' authority, both of which can change while it runs."""
+
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+
+from vknode import pki
+from vknode.errors import ConfigError, explain
+from vknode.kube.client import Client
+from vknode.kube.errors import ApiError
+from vknode.telemetry.trouble import Trouble
+
+_FILE_INTERVAL = 2
+_AUTHORITY_INTERVAL = 300
+_SELF_SIGNED_INTERVAL = 180 * 24 * 3600
+_AUTHENTICATION = {"namespace": "kube-system", "name": "extension-apiserver-authentication"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TlsOptions:
+    cert_file: Path | None
+    key_file: Path | None
+    client_ca_file: Path | None
+    rotate: bool
+
+    def check(self) -> None:
+        """Raises ConfigError."""
+        try:
+            if pair := self.read_pair():
+                _context(pair, b"")
+        except OSError as error:
+            flags = "--tls-cert-file and --tls-private-key-file"
+            raise ConfigError(f"{flags}: not a certificate with its key: {error}") from error
+        try:
+            if self.client_ca_file:
+                _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.client_ca_file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"--client-ca-file {self.client_ca_file}: {error}") from error
+
+    def read_pair(self) -> tuple[bytes, bytes] | None:
+        if self.cert_file and self.key_file:
+            return self.cert_file.read_bytes(), self.key_file.read_bytes()
+        return None
+
+
+class Tls:
+    """Each handshake is handed to the latest context, so that nothing old lingers in one."""
+
+    def __init__(self, options: TlsOptions, node: str, addresses: Sequence[str]) -> None:
+        self._options = options
+        self._node = node
+        self._addresses = addresses
+        self._pair = options.read_pair() or self._self_signed()
+        self._authority = options.client_ca_file.read_bytes() if options.client_ca_file else b""
+        self.authority_sought = anyio.Event()
+        self.context = self._latest = _context(self._pair, self._authority)
+        self.context.sni_callback = lambda peer, *_: setattr(peer, "context", self._latest)
+
+    def use(self, pair: tuple[bytes, bytes] | None = None, authority: bytes = b"") -> None:
+        """Raises OSError or ValueError, and then changes nothing."""
+        wanted = pair or self._pair, authority or self._authority
+        if wanted != (self._pair, self._authority):
+            self._latest = _context(*wanted)
+            self._pair, self._authority = wanted
+
+    async def keep_certificate(self) -> None:
+        trouble = Trouble("certificate.reload")
+        while True:
+            await anyio.sleep(_FILE_INTERVAL if self._options.cert_file else _SELF_SIGNED_INTERVAL)
+            try:
+                self.use(self._options.read_pair() or self._self_signed())
+                trouble.succeeded()
+            except OSError as error:
+                trouble.failed(explain(error))
+
+    async def keep_authority(self, client: Client) -> None:
+        trouble, file = Trouble("client_ca.reload"), self._options.client_ca_file
+        while True:
+            try:
+                self.use(authority=file.read_bytes() if file else await self._published(client))
+                trouble.succeeded()
+            except (ApiError, OSError, ValueError) as error:
+                trouble.failed(explain(error))
+            self.authority_sought.set()
+            await anyio.sleep(_FILE_INTERVAL if file or trouble.cause else _AUTHORITY_INTERVAL)
+
+    async def _published(self, client: Client) -> bytes:
+        """A node identity may not read the cluster's client CA, which is usually the server's."""
+        what = {"verb": "get", "resource": "configmaps", **_AUTHENTICATION}
+        if await client.may(what):
+            path = "/api/v1/namespaces/{namespace}/configmaps/{name}".format(**_AUTHENTICATION)
+            if text := (await client.find(path) or {}).get("data", {}).get("client-ca-file"):
+                return str(text).encode()
+        return client.server_authority()
+
+    def _self_signed(self) -> tuple[bytes, bytes]:
+        pair = pki.issue(self._node[:64], addresses=self._addresses)
+        return pair.certificate_pem, pair.key_pem
+
+
+def _context(pair: tuple[bytes, bytes], authority: bytes) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode = ssl.CERT_OPTIONAL
+    context.num_tickets = 0  # a resumed session would outlast its client's certificate
+    context.options |= ssl.OP_NO_TICKET
+    with pki.as_file(pair[0]) as certificate, pki.as_file(pair[1]) as key:
+        context.load_cert_chain(certificate, key, password="")
+    if authority:
+        _trust(context, authority)
+    return context
+
+
+def _trust(context: ssl.SSLContext, authority: bytes) -> None:
+    context.load_verify_locations(cadata=authority.decode("ascii", "ignore"))

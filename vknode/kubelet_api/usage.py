@@ -1,0 +1,103 @@
+"""A provider's usage figures, in the two forms that a kubelet gives them. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from vknode.contract.access import Stats, Usage
+from vknode.contract.run import Run
+from vknode.kube.objects import Object, container_statuses_of
+from vknode.values import timestamp
+
+
+def running_containers(runs: Iterable[Run]) -> list[Run]:
+    return [replace(run, container=name) for run in runs for name in _starts(run)]
+
+
+@dataclass(frozen=True)
+class Report:
+    node: str
+    containers: Sequence[Run]
+    stats: Stats
+    now: datetime
+
+    def summary(self) -> Object:
+        """For `/stats/summary`."""
+        pods = [
+            {
+                "podRef": _reference(measured[0][0]),
+                "containers": [
+                    {"name": run.container, "startTime": _starts(run)[run.container]}
+                    | self._figures(usage)
+                    for run, usage in measured
+                ],
+                **self._figures(_total(usage for _, usage in measured)),
+            }
+            for measured in self._by_pod()
+        ]
+        return {"node": {"nodeName": self.node, **self._figures(self._node())}, "pods": pods}
+
+    def exposition(self) -> bytes:
+        """For `/metrics/resource`."""
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        names, now = ["namespace", "pod", "container"], self.now.timestamp()
+        levels: dict[str, list[tuple[list[str], Usage]]] = {"node": [([], self._node())]}
+        levels |= {"pod": [], "container": []}
+        starts = GaugeMetricFamily("container_start_time_seconds", "Since 1970.", labels=names)
+        for measured in self._by_pod():
+            pod = [_reference(measured[0][0])[key] for key in ("namespace", "name")]
+            levels["pod"].append((pod, _total(usage for _, usage in measured)))
+            for run, usage in measured:
+                levels["container"].append(([*pod, run.container], usage))
+                began = datetime.fromisoformat(_starts(run)[run.container])
+                starts.add_metric([*pod, run.container], began.timestamp(), now)
+        for level, samples in levels.items():
+            cpu = CounterMetricFamily(f"{level}_cpu_usage_seconds", "CPU time.", labels=names)
+            memory = GaugeMetricFamily(f"{level}_memory_working_set_bytes", "Now.", labels=names)
+            for labels, usage in samples:
+                cpu.add_metric(labels, usage.cpu_seconds, timestamp=now)
+                memory.add_metric(labels, usage.memory_bytes, now)
+            yield from (cpu, memory)
+        yield starts
+
+    def _by_pod(self) -> Iterable[list[tuple[Run, Usage]]]:
+        pods = defaultdict(list)
+        for run in self.containers:
+            if usage := self.stats.containers.get((run.key, run.container)):
+                pods[run.key].append((run, usage))
+        return pods.values()
+
+    def _node(self) -> Usage:
+        return self.stats.node or _total(self.stats.containers.values())
+
+    def _figures(self, usage: Usage) -> Object:
+        time = timestamp(self.now)
+        return {
+            "cpu": {"time": time, "usageCoreNanoSeconds": int(usage.cpu_seconds * 1e9)},
+            "memory": {"time": time, "workingSetBytes": int(usage.memory_bytes)},
+        }
+
+
+def _total(usages: Iterable[Usage]) -> Usage:
+    every = list(usages)
+    return Usage(
+        cpu_seconds=sum(each.cpu_seconds for each in every),
+        memory_bytes=sum(each.memory_bytes for each in every),
+    )
+
+
+def _starts(run: Run) -> dict[str, str]:
+    states = {name: each["state"] for name, each in container_statuses_of(run.manifest).items()}
+    return {
+        name: each["running"]["startedAt"] for name, each in states.items() if "running" in each
+    }
+
+
+def _reference(run: Run) -> dict[str, str]:
+    return {key: (run.manifest or {})["metadata"][key] for key in ("name", "namespace", "uid")}

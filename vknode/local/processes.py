@@ -1,0 +1,69 @@
+"""Child processes and a temporary folder that do not outlive us, even if we are killed."""
+
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from vknode.errors import FatalError
+
+# Each line on its input lists the live children. The input ends when we do, however that happens.
+_UNDERTAKER = """
+while read -r line; do pids=$line; done
+[ -z "$pids" ] || { kill -9 $pids; sleep 0.2; }
+rm -rf -- "$1"
+"""
+
+
+class Processes:
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="vknode-"))
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        # Sessions of their own keep a Ctrl-C at the terminal from reaching them before us.
+        self._undertaker = subprocess.Popen(
+            ["/bin/sh", "-c", _UNDERTAKER, "vknode-undertaker", self.folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def start(self, program: Path, arguments: Sequence[str]) -> None:
+        with (self.folder / f"{program.name}.log").open("ab") as log:
+            self._children[program.name] = subprocess.Popen(
+                [program, *arguments],
+                env={},  # ETCD_* and proxy variables would change what these programs do
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._announce()
+
+    def kill(self, name: str) -> None:
+        child = self._children.pop(name)
+        child.kill()
+        self._announce()
+        child.wait()
+
+    def check(self) -> None:
+        """Raise if a child has exited."""
+        for name, child in list(self._children.items()):
+            if (code := child.poll()) is not None:
+                self.kill(name)
+                raise FatalError(f"{name} exited with {code}:\n{self.last_words(name)}")
+
+    def last_words(self, name: str) -> str:
+        log = (self.folder / f"{name}.log").read_text(errors="replace")
+        return "\n".join(log.splitlines()[-5:])
+
+    def close(self) -> None:
+        for name in reversed(list(self._children)):
+            self.kill(name)
+        self._undertaker.communicate()
+
+    def _announce(self) -> None:
+        assert self._undertaker.stdin
+        pids = " ".join(str(child.pid) for child in self._children.values())
+        self._undertaker.stdin.write(f"{pids}\n".encode())

@@ -1,0 +1,188 @@
+"""Electing one of several agents to stand behind a node.
+
+A lease has expired when we have not seen it change for its duration, by our own monotonic clock;
+the times written in it are never compared. The leader gives up earlier than that, at its renew
+deadline. This is not fencing: a request that is already on its way may still land.
+"""
+
+import math
+import os
+import socket
+import uuid
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import anyio
+import structlog
+
+from vknode import clock
+from vknode.concurrency.broadcast import Broadcast, Changes
+from vknode.concurrency.mandate import confirm, mandate
+from vknode.concurrency.supervise import supervise
+from vknode.kube.cache import Cache
+from vknode.kube.connection import Connection
+from vknode.kube.errors import ApiError, Conflict, NotFound
+from vknode.kube.objects import Object
+from vknode.telemetry.trouble import Trouble
+from vknode.values import micro_timestamp
+
+log = structlog.get_logger()
+
+_RELEASE_DEADLINE = 0.5
+
+
+@dataclass(frozen=True)
+class LeaderLease:
+    namespace: str
+    node: str
+
+    @property
+    def name(self) -> str:
+        return f"vknode-{self.node}"
+
+    @property
+    def collection(self) -> str:
+        return f"/apis/coordination.k8s.io/v1/namespaces/{self.namespace}/leases"
+
+    @property
+    def path(self) -> str:
+        return f"{self.collection}/{self.name}"
+
+
+@dataclass(frozen=True)
+class ElectionTiming:
+    duration: float
+    renew_deadline: float
+    retry_period: float
+
+
+def holder_of(lease: Object | None) -> str:
+    return str((lease or {}).get("spec", {}).get("holderIdentity", ""))
+
+
+class Election:
+    def __init__(self, connection: Connection, lease: LeaderLease, timing: ElectionTiming) -> None:
+        self._connection = connection
+        self._client = connection.heartbeats
+        self._lease = lease
+        self._timing = timing
+        self._identity = f"{os.environ.get('HOSTNAME') or socket.gethostname()}_{uuid.uuid4()}"
+        self._seen = Broadcast[Object]({})  # the lease's spec
+        self._seen_at = -math.inf
+        self._trouble = Trouble("election.write", lease=lease.name)
+        selector = {"fieldSelector": f"metadata.name={lease.name}"}
+        self._cache = Cache(
+            connection.watches, lease.collection, selector, lambda _, lease: self._saw(lease)
+        )
+
+    def problems(self) -> list[str]:
+        """A standby is ready when it could take over."""
+        if cause := self._cache.trouble.cause or self._trouble.cause:
+            return [cause]
+        return [] if self._cache.synced.value else ["reading the leader lease"]
+
+    async def run(self, lead: Callable[[], Awaitable[None]]) -> None:
+        """Run `lead` whenever we are the leader, and cancel it when we no longer are."""
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(supervise, "election watch", self._cache.run)
+                await self._cache.wait_synced()
+                while True:
+                    lease, since = await self._acquire()
+                    log.info("election.won", identity=self._identity)
+                    with mandate(since + self._timing.renew_deadline) as term:
+                        async with anyio.create_task_group() as leading:
+                            leading.start_soon(self._keep_renewing, lease, term)
+                            await lead()
+                    log.warning("election.lost", identity=self._identity)
+        finally:
+            with anyio.move_on_after(_RELEASE_DEADLINE, shield=True), suppress(ApiError):
+                await self._release()
+
+    def _saw(self, lease: Object | None) -> None:
+        # The holder of a lease that was deleted leads on, so its time still has to run out.
+        if lease and lease.get("spec", {}) != self._seen.value:
+            if holder_of(lease) not in ("", self._identity, self._holder):
+                log.info("election.standing_by", leader=holder_of(lease))
+            self._seen_at = anyio.current_time()
+            self._seen.set(lease.get("spec", {}))
+
+    @property
+    def _holder(self) -> str:
+        return holder_of({"spec": self._seen.value})
+
+    def _free_in(self) -> float:
+        if self._holder in ("", self._identity):
+            return 0
+        duration = float(self._seen.value.get("leaseDurationSeconds", self._timing.duration))
+        return self._seen_at + duration - anyio.current_time()
+
+    async def _acquire(self) -> tuple[Object, float]:
+        """The lease as we wrote it, and the time before that write."""
+        changes = Changes(self._seen)
+        while True:
+            if (wait := self._free_in()) > 0:
+                self._trouble.succeeded()
+                await changes.wait(wait)
+                continue
+            since = anyio.current_time()
+            if lease := await self._try_to_hold(None):
+                return lease, since
+            await changes.wait(self._timing.retry_period)
+
+    async def _keep_renewing(self, lease: Object | None, term: anyio.CancelScope) -> None:
+        since = anyio.current_time()
+        while self._holder == self._identity:
+            await anyio.sleep_until(since + self._timing.retry_period)
+            since = anyio.current_time()
+            if lease := await self._try_to_hold(lease):
+                await confirm()
+                term.deadline = since + self._timing.renew_deadline
+        term.cancel()
+
+    async def _try_to_hold(self, cached: Object | None) -> Object | None:
+        """Write ourselves into the lease, if it is ours or free. None if that did not happen."""
+        with anyio.move_on_after(self._timing.renew_deadline / 3):  # leaves time for another try
+            try:
+                if cached:
+                    with suppress(Conflict, NotFound):
+                        return await self._write(cached)
+                self._saw(lease := await self._client.find(self._lease.path))
+                return await self._write(lease) if self._free_in() <= 0 else None
+            except Conflict:
+                return None
+            except ApiError as error:
+                self._trouble.failed(str(error))
+                return None
+        self._trouble.failed("the API server does not answer")
+        self._connection.reconnect()
+        return None
+
+    async def _write(self, base: Object | None) -> Object:
+        now, spec = micro_timestamp(clock.now()), (base or {}).get("spec", {})
+        if holder_of(base) != self._identity:
+            spec = {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}
+        spec = spec | {
+            "holderIdentity": self._identity,
+            "leaseDurationSeconds": math.ceil(self._timing.duration),
+            "renewTime": now,
+        }
+        if base:
+            lease = await self._client.replace(self._lease.path, base | {"spec": spec})
+        else:
+            new = {"metadata": {"name": self._lease.name}, "spec": spec}
+            lease = await self._client.create(self._lease.collection, new)
+        self._cache.wrote(lease)
+        self._saw(lease)
+        self._trouble.succeeded()
+        return lease
+
+    async def _release(self) -> None:
+        if self._holder != self._identity:
+            return
+        lease = await self._client.find(self._lease.path)
+        if lease and holder_of(lease) == self._identity:
+            spec = lease["spec"] | {"holderIdentity": ""}
+            await self._client.replace(self._lease.path, lease | {"spec": spec})
+            log.info("election.released")

@@ -1,0 +1,143 @@
+"""The node's heartbeat. It says that the agent is reachable, and waits for nothing else."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+import anyio
+
+from vknode import clock
+from vknode.concurrency.backoff import Backoff
+from vknode.concurrency.broadcast import Broadcast, Changes
+from vknode.kube.client import Client
+from vknode.kube.errors import ApiError, Conflict, NotFound
+from vknode.kube.objects import Object
+from vknode.node.rivals import Rivals
+from vknode.node.seat import ALONE, Seat
+from vknode.telemetry.metrics import LEASE_LATENCY
+from vknode.telemetry.trouble import Trouble
+from vknode.values import micro_timestamp
+
+LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
+_ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class LeaseTiming:
+    duration: float
+    interval: float
+
+
+def next_lease(
+    base: Object | None, name: str, node_uid: str | None, duration: float, now: datetime
+) -> Object:
+    """`base` renewed, or a new lease. It is owned by the Node as it is now, if that is known."""
+    base = base or {"metadata": {"name": name}}
+    metadata = dict(base["metadata"])
+    if "managedFields" in metadata:  # once they are cleared, the server stops working them out
+        metadata["managedFields"] = [{}]
+    if node_uid:
+        owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node_uid}
+        metadata["ownerReferences"] = [owner]
+    renewal = {
+        "holderIdentity": name,
+        "leaseDurationSeconds": math.ceil(duration),
+        "renewTime": micro_timestamp(now),
+    }
+    return base | {"metadata": metadata, "spec": base.get("spec", {}) | renewal}
+
+
+class LeaseRenewer:
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        node_uid: Broadcast[str | None],
+        timing: LeaseTiming,
+        on_repeated_failure: Callable[[], None],
+        seat: Seat = ALONE,
+    ) -> None:
+        self._client = client
+        self._name = name
+        self._path = f"{LEASES}/{name}"
+        self._node_uid = node_uid
+        self._timing = timing
+        self._on_repeated_failure = on_repeated_failure
+        self._seat = seat
+        self._rivals = Rivals(name)
+        self.cached: Object | None = None
+        self.held = Broadcast(False)
+        """Whether the latest renewal succeeded."""
+        self.renewed_at = anyio.current_time()
+        self.trouble = Trouble("lease.renew", seat.log, node=name)
+
+    async def run(self) -> None:
+        timing, seat = self._timing, self._seat
+        backoff, node = Backoff(0.2, min(7, timing.interval)), Changes(self._node_uid)
+        new = not self._node_uid.value
+        if new:
+            await node.wait()
+        while True:
+            started = anyio.current_time()
+            try:
+                await self.sync(new=new)
+            except ApiError as error:
+                self.held.set(False)
+                self.trouble.failed(str(error))
+                await node.wait(backoff.delay())
+                continue
+            finally:
+                new = False
+            if self.cached:
+                self.renewed_at = anyio.current_time()
+                LEASE_LATENCY.observe(self.renewed_at - started)
+                self.trouble.succeeded()
+            self.held.set(self.cached is not None)
+            backoff.reset()
+            slack = (timing.duration - timing.interval) / 2
+            due = seat.next_turn(started, seat.jittered(timing.interval), slack)
+            await node.wait(due - anyio.current_time())
+
+    async def sync(self, *, new: bool = False) -> None:
+        """Renew once. At rest this is a single PUT, and for a `new` Node a single POST."""
+        base, self.cached = self.cached, None
+        if new:
+            with suppress(Conflict):
+                self.cached = await self._client.create(LEASES, self._renewed(None))
+        if not self.cached and (base := base or await self._read()):
+            self.cached = await self.update(base)
+        # With no Node to own it, a new lease would never be collected.
+        if self.cached is None and self._node_uid.value:
+            self.cached = await self._client.create(LEASES, self._renewed(None))
+        if self.cached:
+            self._rivals.took_effect()
+
+    async def update(self, base: Object) -> Object | None:
+        """Renew `base` in up to five attempts. None means that the lease no longer exists."""
+        lease: Object | None = base
+        attempt = 0
+        while lease:
+            attempt += 1
+            try:
+                return await self._client.replace(self._path, self._renewed(lease))
+            except ApiError as error:
+                if attempt == _ATTEMPTS:
+                    raise
+                if isinstance(error, Conflict | NotFound):
+                    lease = await self._read()
+                elif error.code == 0 and attempt > 1:
+                    self._on_repeated_failure()
+                elif error.code in (401, 403, 429):  # asking again at once cannot help
+                    raise
+        return None
+
+    async def _read(self) -> Object | None:
+        if lease := await self._client.find(self._path):
+            self._rivals.inspect(lease)
+        return lease
+
+    def _renewed(self, base: Object | None) -> Object:
+        uid, now = self._node_uid.value, clock.now()
+        return self._rivals.signed(next_lease(base, self._name, uid, self._timing.duration, now))

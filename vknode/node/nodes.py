@@ -1,0 +1,131 @@
+"""The agent's nodes, with what they share: one watch and one ping."""
+
+from functools import partial
+from itertools import islice
+
+import anyio
+import structlog
+from anyio.abc import TaskStatus
+
+from vknode.backend import Backend
+from vknode.concurrency.supervise import supervise
+from vknode.kube.cache import Cache
+from vknode.kube.connection import Connection
+from vknode.kube.errors import ApiError
+from vknode.kube.events import Recorder
+from vknode.kube.objects import Object, name_of, uid_of
+from vknode.node.keeper import NodeKeeper, NodeTiming, Shared
+from vknode.node.ping import keep_pinging
+from vknode.node.seat import ALONE, Seat
+from vknode.node.status import NODES
+from vknode.node.wanted import NodeOptions
+from vknode.telemetry.metrics import LEASE_AGE
+from vknode.telemetry.trouble import Throttled
+
+log = structlog.get_logger()
+
+_SAFE_HEARTBEAT_INTERVAL = 20
+_STARTED_AT_ONCE = 20
+_PROBLEMS_SHOWN = 10
+
+
+class Nodes:
+    def __init__(
+        self,
+        connection: Connection,
+        recorder: Recorder,
+        backend: Backend,
+        options: NodeOptions,
+        timing: NodeTiming,
+    ) -> None:
+        names = backend.spec.node_names
+        self._cache = Cache(
+            connection.watches,
+            NODES,
+            {} if names[1:] else {"fieldSelector": f"metadata.name={names[0]}"},
+            self._changed,
+            keep=lambda node: name_of(node) in self._keepers,
+        )
+        self._shared = Shared(
+            connection=connection,
+            cache=self._cache,
+            recorder=recorder,
+            backend=backend,
+            options=options,
+            timing=timing,
+        )
+        self._log = Throttled()
+        self._keepers: dict[str, NodeKeeper] = {
+            name: NodeKeeper(
+                name, self._shared, Seat(at / len(names), self._log) if names[1:] else ALONE
+            )
+            for at, name in enumerate(names)
+        }
+        backend.on_node_changed = self._describe_again
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        """Counts as started once the Nodes are known to be ours or absent. No write comes first."""
+        timing = self._shared.timing
+        if timing.heartbeat_interval > _SAFE_HEARTBEAT_INTERVAL:
+            log.warning(
+                "heartbeat.too_slow",
+                interval=timing.heartbeat_interval,
+                hint="Kubernetes marks a node Unknown after 40 to 50s; stay within 20s",
+            )
+        ping = partial(
+            keep_pinging,
+            partial(self._shared.backend.ping, timing.ping_timeout),
+            timing.ping_interval,
+            timing.ping_failure_threshold,
+            self._shared.backend.health,
+        )
+        LEASE_AGE.set_function(self._oldest_lease_age)
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(supervise, "ping", ping)
+                tasks.start_soon(supervise, "node watch", self._cache.run)
+                await self._cache.wait_synced()
+                for at, keeper in enumerate(self._keepers.values(), start=1):
+                    keeper.start(tasks)
+                    if at % _STARTED_AT_ONCE == 0:  # lets the first ones' requests out meanwhile
+                        await anyio.lowlevel.checkpoint()
+                task_status.started()
+        finally:
+            LEASE_AGE.set_function(lambda: 0)
+
+    def find(self, name: str) -> Object | None:
+        """A Node as the server has it."""
+        return self._cache.objects.get(name)
+
+    def problems(self) -> list[str]:
+        if not self._cache.synced.value:
+            return [self._cache.trouble.cause or "listing nodes"]
+        found = ((name, keeper.problem()) for name, keeper in self._keepers.items())
+        lines = (f"node {name}: {problem}" for name, problem in found if problem)
+        return list(islice(lines, _PROBLEMS_SHOWN))
+
+    async def delete(self) -> None:
+        """Delete the Nodes, once `run` has ended."""
+        async with anyio.create_task_group() as tasks:
+            for name, node in self._cache.objects.items():
+                tasks.start_soon(self._delete, name, uid_of(node))
+
+    async def _delete(self, name: str, uid: str) -> None:
+        try:
+            await self._shared.connection.requests.delete(f"{NODES}/{name}", uid)
+            self._log.info("node.deleted", node=name)
+        except ApiError as error:
+            hint = "a system:node identity cannot delete its Node; a ServiceAccount can"
+            self._log.warning("node.delete_failed", node=name, error=str(error), hint=hint)
+
+    def _changed(self, name: str, node: Object | None) -> None:
+        self._keepers[name].observe(node)
+
+    def _describe_again(self, name: str) -> None:
+        if keeper := self._keepers.get(name):
+            keeper.describe_again()
+
+    def _oldest_lease_age(self) -> float:
+        now = anyio.current_time()
+        leases = (keeper.lease for keeper in self._keepers.values())
+        return max((now - lease.renewed_at for lease in leases if lease), default=0)

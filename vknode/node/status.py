@@ -1,0 +1,128 @@
+"""Keeping the Node object as we want it: registering it, repairing it, and reporting on it."""
+
+from dataclasses import dataclass
+
+import anyio
+import structlog
+
+from vknode import clock
+from vknode.backend import PingResult
+from vknode.concurrency.backoff import Backoff
+from vknode.concurrency.broadcast import Broadcast, Changes
+from vknode.contract.node import NodeDescription
+from vknode.kube.cache import Cache
+from vknode.kube.client import Client
+from vknode.kube.errors import ApiError, Conflict
+from vknode.kube.events import Recorder, Subject
+from vknode.kube.objects import Object, conditions_of, uid_of
+from vknode.node.describe import Undescribed
+from vknode.node.patch import new_node, status_patch
+from vknode.node.seat import Seat
+from vknode.node.wanted import NodeOptions, WantedNode, wanted_node
+from vknode.telemetry.trouble import Trouble
+from vknode.values import timestamp
+
+log = structlog.get_logger()
+
+NODES = "/api/v1/nodes"
+_LEAST_WRITE_INTERVAL = 0.5  # bounds a tug of war with another writer
+_PATIENCE = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatusInputs:
+    node: Broadcast[Object | None]
+    description: Broadcast[NodeDescription | Undescribed]
+    ping: Broadcast[PingResult]
+    reachable: Broadcast[bool]
+
+
+class StatusWriter:
+    def __init__(
+        self,
+        client: Client,
+        cache: Cache,
+        recorder: Recorder,
+        name: str,
+        options: NodeOptions,
+        inputs: StatusInputs,
+        interval: float,
+        seat: Seat,
+    ) -> None:
+        self._client = client
+        self._cache = cache
+        self._recorder = recorder
+        self._name = name
+        self._options = options
+        self._inputs = inputs
+        self._interval = interval
+        self._seat = seat
+        self._log = seat.log or log
+        self.trouble = Trouble("node.write", seat.log, node=name)
+
+    async def run(self) -> None:
+        inputs, backoff = self._inputs, Backoff(_LEAST_WRITE_INTERVAL, min(7, self._interval))
+        # What a prompt provider says should be on the Node from its creation, which saves a write.
+        if isinstance(inputs.description.value, Undescribed):
+            await Changes(inputs.description).wait(_PATIENCE)
+        if inputs.ping.value.healthy is None and not inputs.node.value:
+            await Changes(inputs.ping).wait(_PATIENCE)
+        changes = Changes(inputs.node, inputs.description, inputs.ping, inputs.reachable)
+        due = anyio.current_time()
+        if self._seat.phase is not None:  # a fleet that restarts does not write every Node at once
+            due = self._seat.next_turn(due, self._interval, slack=0)
+        while True:
+            started = anyio.current_time()
+            try:
+                wrote = await self._sync(heartbeat=started >= due)
+            except ApiError as error:
+                if not isinstance(error, Conflict):  # then the watch is about to bring the news
+                    self.trouble.failed(str(error))
+                await anyio.sleep(backoff.delay())
+                continue
+            self.trouble.succeeded()
+            backoff.reset()
+            if wrote or started >= due:
+                due = self._seat.next_turn(started, self._interval)
+                await anyio.sleep_until(min(due, started + _LEAST_WRITE_INTERVAL))
+            await changes.wait(due - anyio.current_time())
+
+    async def _sync(self, *, heartbeat: bool) -> bool:
+        """Write what differs, and say whether there was anything."""
+        inputs, now = self._inputs, timestamp(clock.now())
+        wanted = wanted_node(self._name, self._options, inputs.description.value, inputs.ping.value)
+        if (node := inputs.node.value) is None:
+            created = await self._client.create(NODES, new_node(wanted, now))
+            self._log.info("node.registered", node=self._name)
+            self._wrote(None, created)
+            return True
+        patch = status_patch(
+            node, wanted, now, heartbeat=heartbeat, reachable=inputs.reachable.value
+        )
+        if patch:
+            self._wrote(node, await self._client.patch(f"{NODES}/{self._name}/status", patch))
+        return await self._set_provider_id(node, wanted) or bool(patch)
+
+    async def _set_provider_id(self, node: Object, wanted: WantedNode) -> bool:
+        """It can be set only once, and not through the status."""
+        if not wanted.provider_id or node["spec"].get("providerID"):
+            return False
+        patch = {"metadata": {"uid": uid_of(node)}, "spec": {"providerID": wanted.provider_id}}
+        self._cache.wrote(await self._client.patch(f"{NODES}/{self._name}", patch))
+        return True
+
+    def _wrote(self, old: Object | None, new: Object) -> None:
+        self._cache.wrote(new)
+        before, after = (conditions_of(node or {}).get("Ready", {}) for node in (old, new))
+        if after.get("status") == before.get("status") or after["reason"] == "ProviderStarting":
+            return
+        if not old and self._seat.phase is not None:
+            return  # a fleet is born without thousands of Events
+        # `kubectl describe node` looks for Events whose UID is the node's name.
+        subject = Subject("Node", "", self._name, uid=self._name, node=self._name)
+        if after["status"] == "True":
+            self._log.info("node.ready", node=self._name)
+            self._recorder.record(subject, "NodeReady", after["message"])
+        else:
+            self._log.warning("node.not_ready", node=self._name, cause=after["message"])
+            self._recorder.record(subject, "NodeNotReady", after["message"], warning=True)

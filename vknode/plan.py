@@ -1,0 +1,135 @@
+"""From settings to what each part of the agent needs. All checking ends here, before a request."""
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from socket import socket
+
+from vknode.backend import ProviderSpec
+from vknode.contract.provider import BaseProvider
+from vknode.errors import ConfigError
+from vknode.kube.cluster import Cluster
+from vknode.kube.kubeconfig import Target, find_target
+from vknode.kubelet_api.server import ServerOptions, bind
+from vknode.kubelet_api.tls import TlsOptions
+from vknode.node.election import ElectionTiming, LeaderLease
+from vknode.node.keeper import NodeTiming
+from vknode.node.lease import LeaseTiming
+from vknode.node.wanted import NodeOptions
+from vknode.pods.tools import PodOptions
+from vknode.providers.loading import check_provider, find_provider, provider_config, provider_name
+from vknode.settings.model import Settings
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    target: Target
+    provider: ProviderSpec
+
+    @property
+    def timing(self) -> NodeTiming:
+        settings = self.settings
+        interval = settings.lease_renew_interval or settings.lease_duration / 4
+        lease = LeaseTiming(settings.lease_duration, interval)
+        return NodeTiming(
+            lease=lease if settings.enable_node_lease else None,
+            ping_interval=settings.ping_interval,
+            ping_timeout=settings.ping_timeout,
+            ping_failure_threshold=settings.ping_failure_threshold,
+            status_interval=settings.status_interval,
+        )
+
+    @property
+    def leader_lease(self) -> LeaderLease | None:
+        if not self.settings.leader_elect:
+            return None
+        namespace = self.settings.leader_elect_namespace or self.target.namespace
+        return LeaderLease(namespace, self.settings.node_name)
+
+    @property
+    def election_timing(self) -> ElectionTiming:
+        return ElectionTiming(
+            duration=self.settings.leader_elect_lease_duration,
+            renew_deadline=self.settings.leader_elect_renew_deadline,
+            retry_period=self.settings.leader_elect_retry_period,
+        )
+
+    @property
+    def tls(self) -> TlsOptions:
+        return TlsOptions(
+            cert_file=self.settings.tls_cert_file,
+            key_file=self.settings.tls_private_key_file,
+            client_ca_file=self.settings.client_ca_file,
+            rotate=self.settings.rotate_server_certificates,
+        )
+
+    def bind(self, cluster: Cluster) -> AbstractContextManager[tuple[list[socket], int]]:
+        hosts = self.settings.kubelet_address or cluster.our_addresses
+        return bind([str(host) for host in hosts], self.settings.kubelet_port)
+
+    def server_options(self, cluster: Cluster) -> ServerOptions:
+        idle_timeout = self.settings.stream_idle_timeout
+        return ServerOptions(
+            tls=self.tls, addresses=cluster.our_addresses, idle_timeout=idle_timeout
+        )
+
+    def node_options(self, cluster: Cluster, port: int) -> NodeOptions:
+        settings = self.settings
+        return NodeOptions(
+            provider=self.provider.name,
+            server_version=cluster.version,
+            addresses=cluster.our_addresses,
+            port=port,
+            taints=() if settings.disable_taint else settings.register_with_taints,
+            labels=settings.node_labels,
+            annotations=settings.node_annotations,
+            capacity=settings.capacity,
+            os=settings.os,
+            provider_id=settings.provider_id,
+            adopt=settings.adopt_node,
+            shares_port=len(self.provider.node_names) > 1,
+        )
+
+    def pod_options(self, node: NodeOptions) -> PodOptions:
+        return PodOptions(
+            workers=self.settings.pod_sync_workers,
+            resync_period=self.settings.full_resync_period,
+            host_addresses=node.addresses,
+            taint_keys=frozenset(taint.key for taint in node.taints),
+        )
+
+    def current_target(self) -> Target:
+        """The same context as the kubeconfig has it now, whatever has become the current one."""
+        return find_target(self.settings.kubeconfig, self.target.context)
+
+
+def make_plan(provider: type[BaseProvider] | None, settings: Settings) -> Plan:
+    """Raises ConfigError."""
+    target = find_target(settings.kubeconfig, settings.context)
+    if not (provider or settings.provider or target.on_loopback):
+        raise ConfigError(
+            f"--provider: required, since {target.server} (context {target.context!r}) is not on"
+            " this machine. Say --provider mock if you want a pretend node there"
+        )
+    plan = Plan(settings, target, provider_spec(provider, settings))
+    plan.tls.check()
+    return plan
+
+
+def provider_spec(provider: type[BaseProvider] | None, settings: Settings) -> ProviderSpec:
+    cls = check_provider(provider) if provider else find_provider(settings.provider or "mock")
+    states = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    name, count = settings.node_name, settings.nodes
+    if cls.single_node and (count or 1) > 1:
+        raise ConfigError(
+            f"--nodes {count}: provider {provider_name(cls)} is a single node; leave it out"
+        )
+    return ProviderSpec(
+        cls=cls,
+        name=provider_name(cls),
+        config=provider_config(cls, settings.provider_config),
+        node_names=tuple(f"{name}-{n}" for n in range(count)) if count else (name,),
+        state_dir=settings.state_dir or Path(states, "vknode", settings.node_name).expanduser(),
+    )

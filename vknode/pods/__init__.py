@@ -1,0 +1,1 @@
+"""Keeping pods and the provider in step."""

@@ -1,0 +1,1 @@
+"""Turning a pod manifest and the objects that it names into a `Pod`."""

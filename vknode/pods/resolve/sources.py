@@ -1,0 +1,95 @@
+"""The ConfigMaps and Secrets that pods name. Each is read by name, and shared between pods."""
+
+import base64
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+from urllib.parse import quote
+
+import anyio
+
+from vknode.kube.client import Client
+from vknode.kube.objects import Object
+
+
+class Unresolvable(Exception):
+    """A pod needs something that does not exist, for now. The message holds no secret."""
+
+
+class Reference(NamedTuple):
+    kind: Literal["configMap", "secret"]
+    name: str
+
+    def __str__(self) -> str:
+        return f'{self.kind} "{self.name}"'
+
+
+Data = dict[str, bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """What one pod's references stand for. None means that there is no such object."""
+
+    objects: dict[Reference, Data | None]
+    last_seen: dict[Reference, Data]
+    """Stands in for a required object or key that has been deleted since the pod got it."""
+
+    def of_kind(self, kind: str) -> dict[str, Data]:
+        found = ((each, data) for each, data in self.objects.items() if each.kind == kind)
+        return {each.name: data for each, data in found if data is not None}
+
+    def whole(self, reference: Reference, *, optional: bool) -> Data:
+        data = self.objects[reference]
+        if data is None and not optional and (data := self.last_seen.get(reference)) is None:
+            raise Unresolvable(f"{reference} not found")
+        return data or {}
+
+    def key(self, reference: Reference, key: str, *, optional: bool) -> bytes | None:
+        value = self.whole(reference, optional=optional).get(key)
+        if value is None and not optional:
+            value = self.last_seen.get(reference, {}).get(key)
+        if value is None and not optional:
+            raise Unresolvable(f"{reference} has no key {key!r}")
+        return value
+
+
+@dataclass
+class _Entry:
+    lock: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
+    data: Data | None = None
+    asked_at: float = float("-inf")
+    used: bool = True
+
+
+class Sources:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._entries: dict[tuple[str, Reference], _Entry] = {}
+
+    async def read(self, namespace: str, reference: Reference, not_before: float) -> Data | None:
+        """The object as it was at `not_before` or later. Raises ApiError."""
+        entry = self._entries.setdefault((namespace, reference), _Entry())
+        entry.used = True
+        async with entry.lock:
+            if entry.asked_at < not_before:
+                asked_at, name = anyio.current_time(), quote(reference.name, safe="")
+                path = f"/api/v1/namespaces/{namespace}/{reference.kind.lower()}s/{name}"
+                found = await self._client.find(path) if name.strip(".") else None
+                data = _data(reference, found) if found else None
+                entry.data, entry.asked_at = entry.data if data == entry.data else data, asked_at
+            return entry.data
+
+    def forget_unused(self) -> None:
+        """Drop what no pod has asked for since the last call."""
+        self._entries = {key: entry for key, entry in self._entries.items() if entry.used}
+        for entry in self._entries.values():
+            entry.used = False
+
+
+def _data(reference: Reference, obj: Object) -> Data:
+    if reference.kind == "secret":
+        return {key: base64.b64decode(text or "") for key, text in obj.get("data", {}).items()}
+    return {
+        **{key: text.encode() for key, text in obj.get("data", {}).items()},
+        **{key: base64.b64decode(text or "") for key, text in obj.get("binaryData", {}).items()},
+    }

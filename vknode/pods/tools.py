@@ -1,0 +1,35 @@
+"""What every step of a reconcile works with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from vknode.backend import Backend
+from vknode.concurrency.controller import Controller
+from vknode.contract.state import State
+from vknode.kube.objects import Object
+from vknode.pods.observer import Observer
+from vknode.pods.publisher import Publisher
+from vknode.pods.resolve.resolver import Resolver
+from vknode.pods.tracked import Tracked
+
+
+@dataclass(frozen=True, kw_only=True)
+class PodOptions:
+    workers: int
+    resync_period: float
+    host_addresses: Sequence[str]
+    taint_keys: frozenset[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tools:
+    backend: Backend
+    controller: Controller[str]
+    observer: Observer
+    publisher: Publisher
+    resolver: Resolver
+    find_node: Callable[[str], Object | None]
+    options: PodOptions
+
+    def saw(self, pod: Tracked, state: State) -> None:
+        pod.saw(state, self.backend.provider.settling_time)

@@ -1,0 +1,1 @@
+"""The built-in back ends, and the loading of any back end by name."""

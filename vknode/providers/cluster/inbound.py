@@ -1,0 +1,92 @@
+"""What a remote pod says about its run. No I/O."""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+from enum import Enum, auto
+
+from vknode.contract.state import Ended, Present, Running, Waiting
+from vknode.kube.objects import (
+    Object,
+    conditions_of,
+    container_statuses_of,
+    full_name_of,
+    is_terminal,
+    phase_of,
+)
+from vknode.runtime.slot import ended_from
+
+_OVERDUE = timedelta(seconds=30)
+
+
+class Ending(Enum):
+    """Who deleted a pod while it still ran."""
+
+    BY_US = auto()
+    BY_OTHERS = auto()
+
+
+def state_of(pod: Object, now: datetime, *, ending: Ending | None, with_addresses: bool) -> Present:
+    addresses = [each["ip"] for each in pod["status"].get("podIPs", ())] if with_addresses else []
+    return replace(
+        _whole(pod, now, ending),
+        handle=full_name_of(pod),
+        containers=_containers(pod, ending),
+        addresses=addresses,
+    )
+
+
+def _whole(pod: Object, now: datetime, ending: Ending | None) -> Present:
+    status, conditions = pod["status"], conditions_of(pod)
+    disruption = conditions.get("DisruptionTarget", {})
+    evicted = disruption.get("status") == "True" and ending is not Ending.BY_US
+    deadline = pod["metadata"].get("deletionTimestamp")
+    overdue = deadline and now > datetime.fromisoformat(deadline) + _OVERDUE
+    if is_terminal(pod) or (evicted and overdue):  # on a dead node, it is never seen to end
+        message = status.get("message") or disruption.get("message", "")
+        return Ended(reason=status.get("reason", ""), message=message, preempted=evicted)
+    if (placement := conditions.get("PodScheduled", {})).get("status") == "False":
+        message = f"in the remote cluster: {placement.get('message', '')}"
+        return Waiting(reason=placement.get("reason") or "Unschedulable", message=message)
+    return Running() if phase_of(pod) == "Running" else Waiting()
+
+
+def _containers(pod: Object, ending: Ending | None) -> dict[str, Present]:
+    handle, conditions = full_name_of(pod), conditions_of(pod)
+    states = {name: _container(each, handle) for name, each in container_statuses_of(pod).items()}
+    if ending is Ending.BY_OTHERS:
+        mains = (each["name"] for each in pod["status"].get("containerStatuses", ()))
+        states |= {name: _cut_short(states[name]) for name in mains}
+    readiness = [conditions.get(kind, {}).get("status") for kind in ("Ready", "ContainersReady")]
+    if readiness == ["False", "True"]:  # its node has gone silent
+        return {name: _unready(each) for name, each in states.items()}
+    return states
+
+
+def _cut_short(state: Present) -> Present:
+    """An exit with 0 on being told to stop is no success."""
+    if isinstance(state, Ended) and state.exit_code == 0:
+        return replace(state, exit_code=None, reason="", message="deleted in the remote cluster")
+    return state
+
+
+def _unready(state: Present) -> Present:
+    return replace(state, ready=False) if isinstance(state, Running) else state
+
+
+def _container(status: Object, handle: str) -> Present:
+    held, last = status["state"], status.get("lastState", {}).get("terminated")
+    state: Present
+    if "terminated" in held:
+        state = ended_from(held["terminated"])
+    elif "running" in held:
+        began = datetime.fromisoformat(held["running"]["startedAt"])
+        state = Running(
+            started_at=began, started=status.get("started", True), ready=status["ready"]
+        )
+    else:
+        why = held.get("waiting", {})
+        state = Waiting(
+            reason=why.get("reason") or Waiting().reason, message=why.get("message", "")
+        )
+    previous = replace(ended_from(last), handle=handle) if last else None
+    return replace(state, handle=handle, restarts=status["restartCount"], previous=previous)

@@ -1,0 +1,172 @@
+"""Keeping copies of objects in the remote cluster, for as long as a pod there uses them.
+
+Only objects with our label are seen, changed or deleted. A name that another object has taken is
+a problem to report.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+from urllib.parse import quote
+
+import anyio
+
+from vknode.concurrency.broadcast import Bell, Changes
+from vknode.concurrency.controller import Controller, Outcome, Result
+from vknode.contract.state import RetryLater
+from vknode.kube.cache import Cache
+from vknode.kube.connection import Connection
+from vknode.kube.errors import ApiError, Conflict, Invalid
+from vknode.kube.objects import Object, full_name_of, uid_of
+from vknode.providers.cluster.kinds import KINDS, Data, Kind
+
+_WORKERS = 8
+_PATIENCE = 10
+
+
+class Copy(NamedTuple):
+    kind: Kind
+    namespace: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return f"/api/v1/namespaces/{self.namespace}/{self.kind.plural}/{quote(self.name, safe='')}"
+
+
+class Mirror:
+    def __init__(
+        self,
+        connection: Connection,
+        label: tuple[str, str],
+        ready: Callable[[], bool],
+        complain: Callable[[str, str], None],
+    ) -> None:
+        """Nothing is done until `ready`. `complain` gets a user's key and a problem."""
+        self._client = connection.requests
+        self._label = label
+        self._ready = ready
+        self._complain = complain
+        self._controller = Controller[Copy](_WORKERS)
+        self._used: dict[str, set[Copy]] = {}
+        self._users: defaultdict[Copy, set[str]] = defaultdict(set)
+        self._bodies: dict[Copy, Object | None] = {}
+        self._problems: dict[Copy, str] = {}
+        self._deleted: dict[Copy, str] = {}  # UIDs that the cache has yet to drop
+        self._progress = Bell()
+        selector = {"labelSelector": "=".join(label)}
+        self.caches = {
+            kind: Cache(
+                connection.watches,
+                f"/api/v1/{kind.plural}",
+                selector,
+                partial(self._saw, kind),
+                full_name_of,
+            )
+            for kind in KINDS
+        }
+
+    async def run(self) -> None:
+        await self._controller.run(self._reconcile)
+
+    def use(self, user: str, copies: set[Copy]) -> None:
+        """Say which copies a user needs, which keeps them as they are."""
+        before = self._used.pop(user, set())
+        if copies:
+            self._used[user] = copies
+        for copy in copies - before:
+            self._users[copy].add(user)
+        for copy in before - copies:
+            self._users[copy].discard(user)
+            if not self._users[copy]:
+                del self._users[copy]
+                self._bodies.pop(copy, None)
+                self._controller.queue.add(copy)
+
+    def want(self, user: str, contents: Mapping[Copy, Data | None]) -> None:
+        """As `use`, with what each should hold. None means that it should not exist."""
+        self.use(user, set(contents))
+        for copy, data in contents.items():
+            self._bodies[copy] = None if data is None else copy.kind.body(data)
+            self._problems.pop(copy, None)
+            self._controller.queue.add(copy)
+
+    async def settle(self, user: str) -> None:
+        """Wait until a user's copies are as wanted. Raises RetryLater or ApiError."""
+        for copy in [each for each in self._used.get(user, ()) if not self._bodies.get(each)]:
+            await self._check_ours(copy)  # an optional object must not turn out to be another's
+        progress = Changes(self._progress)
+        with anyio.move_on_after(_PATIENCE):
+            while pending := [c for c in self._used.get(user, ()) if not self._is_right(c)]:
+                for copy in self._problems.keys() & pending:
+                    raise RetryLater(self._problems[copy], reason="MirrorFailed")
+                await progress.wait()
+            return
+        raise RetryLater("its ConfigMaps and Secrets are not there yet", reason="MirrorFailed")
+
+    def _saw(self, kind: Kind, full_name: str, obj: Object | None) -> None:
+        copy = Copy(kind, *full_name.split("/"))
+        if not obj or uid_of(obj) != self._deleted.get(copy):
+            self._deleted.pop(copy, None)
+        self._controller.queue.add(copy)
+
+    def _held(self, copy: Copy) -> Object | None:
+        held = self.caches[copy.kind].objects.get(f"{copy.namespace}/{copy.name}")
+        return None if held and uid_of(held) == self._deleted.get(copy) else held
+
+    async def _check_ours(self, copy: Copy) -> Object | None:
+        found = await self._client.find(copy.path)
+        if found and self._label not in found["metadata"].get("labels", {}).items():
+            raise ApiError(409, f"{copy.kind.plural}/{copy.name} in {copy.namespace} is not ours")
+        return found
+
+    def _is_right(self, copy: Copy) -> bool:
+        if copy in self._users and copy not in self._bodies:
+            return True  # since our restart, nobody has said what it should hold
+        held, body = self._held(copy), self._bodies.get(copy)
+        if held is None or body is None:
+            return held is body
+        return all(held.get(field) == value for field, value in body.items())
+
+    async def _reconcile(self, copy: Copy) -> Outcome:
+        if not self._ready():
+            return Result.NOT_SYNCED
+        try:
+            if not self._is_right(copy):
+                await self._write(copy)
+        except ApiError as error:
+            if not error.code:
+                return Result.NOT_SYNCED
+            problem = f"cannot mirror {copy.kind.plural}/{copy.name}: {error}"
+            for user in self._users.get(copy, ()) if self._problems.get(copy) != problem else ():
+                self._complain(user, problem)
+            self._problems[copy] = problem
+            return Result.ERROR
+        else:
+            self._problems.pop(copy, None)
+            return Result.DONE
+        finally:
+            self._progress.ring()
+
+    async def _write(self, copy: Copy) -> None:
+        held, body, cache = self._held(copy), self._bodies.get(copy), self.caches[copy.kind]
+        if held and body:
+            with suppress(Invalid):  # its type differs, or someone has made it immutable
+                return cache.wrote(await self._client.replace(copy.path, held | body))
+        if held:
+            self._deleted[copy] = uid_of(held)
+            try:
+                await self._client.delete(copy.path, uid_of(held))
+            except ApiError:
+                self._deleted.pop(copy, None)
+                raise
+        elif body:
+            new = {"metadata": {"name": copy.name, "labels": dict([self._label])}, **body}
+            try:
+                cache.wrote(await self._client.create(copy.path.rpartition("/")[0], new))
+            except Conflict:
+                if not (ours := await self._check_ours(copy)):
+                    raise
+                cache.wrote(ours)

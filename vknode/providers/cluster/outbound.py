@@ -1,0 +1,118 @@
+"""A pod as it should be in the remote cluster, and the copies that it needs there. No I/O."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from typing import Any
+
+from vknode.contract.pod import Container, Pod, containers_of
+from vknode.kube.objects import Object, annotations_of, uid_of
+from vknode.providers.cluster.kinds import CONFIG_MAP, SECRET, Data, Kind
+from vknode.providers.cluster.mirror import Copy
+
+_IMAGES = "vknode/images"
+_ONLY_HERE = (
+    *("nodeName", "nodeSelector", "affinity", "topologySpreadConstraints", "schedulerName"),
+    *("priority", "priorityClassName", "preemptionPolicy", "overhead", "schedulingGates"),
+    *("serviceAccount", "serviceAccountName", "readinessGates", "activeDeadlineSeconds"),
+    *("ephemeralContainers", "subdomain", "tolerations"),
+)
+_KNOWN_THERE = ("status.podIP", "status.podIPs", "status.hostIP", "status.hostIPs")
+# Each cluster puts its own under the first name.
+_RENAMED = {"kube-root-ca.crt": "vknode-root-ca.crt"}
+
+
+def remote_pod(
+    pod: Pod, key: str, namespace: str, label: tuple[str, str], variables: Mapping[str, str]
+) -> tuple[Object, dict[Copy, Data | None]]:
+    """It is named by `key`, as is the Secret with the files that only this cluster can give."""
+    metadata = pod.manifest["metadata"]
+    spec = {k: deepcopy(v) for k, v in pod.manifest["spec"].items() if k not in _ONLY_HERE}
+    spec |= {"automountServiceAccountToken": False, "enableServiceLinks": False}
+    spec.setdefault("hostname", pod.name.replace(".", "-")[:63].rstrip("-"))
+    for container in (*spec.get("initContainers", ()), *spec["containers"]):
+        container["env"] = _environment(pod.container(container["name"]), variables)
+
+    own: dict[str, bytes] = {}
+    for volume in spec.get("volumes", ()):
+        if "downwardAPI" in volume:
+            volume["projected"] = {"sources": [{"downwardAPI": volume.pop("downwardAPI")}]}
+        for source in volume.get("projected", {}).get("sources") or ():
+            own |= _send_along(source, pod, volume["name"], key)
+
+    contents = {CONFIG_MAP: pod.config_maps, SECRET: {**pod.secrets, key: own}}
+    copies = {}
+    for kind, holder, field in _references(spec):
+        data = contents[kind].get(holder[field])
+        holder[field] = _RENAMED.get(holder[field], holder[field])
+        copies[Copy(kind, namespace, holder[field])] = data
+    images = {each["name"]: each["image"] for each in containers_of(pod.manifest)}
+    ours = {"vknode/source": f"{pod.namespace}/{pod.name}", _IMAGES: json.dumps(images)}
+    annotations = metadata.get("annotations", {}) | ours
+    labels = metadata.get("labels", {}) | dict([label])
+    remote = {"name": key, "namespace": namespace, "labels": labels, "annotations": annotations}
+    return {"metadata": remote, "spec": spec}, copies
+
+
+def patch_for(held: Object, wanted: Object) -> Object | None:
+    """Images are compared with those that we sent, since admission may have rewritten them."""
+    metadata, spec, sent = {}, {}, json.loads(annotations_of(held).get(_IMAGES, "{}"))
+    for field in ("labels", "annotations"):
+        if changed := wanted["metadata"][field].items() - held["metadata"].get(field, {}).items():
+            metadata[field] = dict(changed)
+    for field in ("initContainers", "containers"):
+        images = ((each["name"], each["image"]) for each in wanted["spec"].get(field, ()))
+        if others := [{"name": n, "image": new} for n, new in images if sent.get(n, new) != new]:
+            spec[field] = others
+    patch = {"metadata": metadata | {"uid": uid_of(held)}, "spec": spec}
+    return patch if metadata or spec else None
+
+
+def copies_used_by(remote: Object) -> set[Copy]:
+    namespace = remote["metadata"]["namespace"]
+    return {
+        Copy(kind, namespace, holder[field]) for kind, holder, field in _references(remote["spec"])
+    }
+
+
+def _send_along(source: Object, pod: Pod, volume: str, secret: str) -> dict[str, bytes]:
+    """Point a projection of a token or of the pod's fields at a Secret, and return its data."""
+    if source.keys() & {"configMap", "secret"}:
+        return {}
+    ((_, wanted),) = source.items()
+    paths = {each.get("path") for each in wanted.get("items", [wanted])}
+    files = {path: file for path, file in pod.volumes[volume].files.items() if path in paths}
+    keys = {path: hashlib.sha256(f"{volume}/{path}".encode()).hexdigest()[:16] for path in files}
+    items = [{"key": keys[path], "path": path, "mode": file.mode} for path, file in files.items()]
+    source.clear()
+    source |= {"secret": {"name": secret, "items": items}} if items else {"downwardAPI": {}}
+    return {keys[path]: file.data for path, file in files.items()}
+
+
+def _environment(container: Container, variables: Mapping[str, str]) -> list[Object]:
+    """Fields such as the pod's name are written out, since the remote pod has others."""
+    env = [{"name": name, "value": value} for name, value in variables.items()]
+    for each in deepcopy(container.manifest.get("env", ())):
+        path = each.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
+        if path and path not in _KNOWN_THERE:
+            each = {"name": each["name"], "value": container.env[each["name"]].replace("$", "$$")}
+        env.append(each)
+    return env
+
+
+def _references(spec: Mapping[str, Any]) -> Iterator[tuple[Kind, Object, str]]:
+    """Each name of a ConfigMap or a Secret, as the dict that holds it and its key there."""
+    places = [
+        *spec.get("volumes", ()),
+        *({"secretRef": s} for s in spec.get("imagePullSecrets", ())),
+    ]
+    for volume in spec.get("volumes", ()):
+        places += volume.get("projected", {}).get("sources") or ()
+    for container in containers_of({"spec": spec}):
+        places += container.get("envFrom", ())
+        places += (each.get("valueFrom", {}) for each in container.get("env", ()))
+    for name, holder in (pair for place in places for pair in place.items()):
+        if name.startswith(("configMap", "secret")):
+            for field in holder.keys() & {"name", "secretName"}:
+                yield SECRET if name.startswith("secret") else CONFIG_MAP, holder, field

@@ -1,0 +1,49 @@
+"""What a pod may ask for that an engine cannot give, or not safely. No I/O."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from vknode.providers.docker.specs import all_containers
+
+_RESOURCES = ("cpu", "memory", "ephemeral-storage")
+
+
+def objections(pod: Mapping[str, Any]) -> Iterator[str]:
+    for container in all_containers(pod):
+        for resource in container.get("resources", {}).get("limits", ()):
+            if resource not in _RESOURCES:
+                yield f"the resource {resource} is not supported"
+        for mount in container.get("volumeMounts", ()):
+            if rival := _could_redirect(pod, container, mount):
+                yield (
+                    f"container {rival} could swap the subPath that {container['name']} has in"
+                    f" volume {mount['name']} for a link out of it: make that mount readOnly"
+                )
+
+
+def _could_redirect(
+    pod: Mapping[str, Any], container: Mapping[str, Any], mount: Mapping[str, Any]
+) -> str | None:
+    """The engine follows a subPath after vknode has checked it, so nothing may write in between."""
+    volume, ours = mount["name"], _sub_path(mount)
+    scratch = [each["name"] for each in pod["spec"]["volumes"] if "emptyDir" in each]
+    if not ours or volume not in scratch:
+        return None
+    for other in all_containers(pod):
+        for theirs in other.get("volumeMounts", ()):
+            writes = theirs["name"] == volume and not theirs.get("readOnly")
+            if writes and _sub_path(theirs) != ours and _overlap(pod, container, other):
+                return str(other["name"])
+    return None
+
+
+def _overlap(pod: Mapping[str, Any], one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Two containers can run at once, unless the earlier is an init container that must end."""
+    earlier = min(one, other, key=all_containers(pod).index)
+    is_init = earlier in pod["spec"].get("initContainers", ())
+    return one is not other and (not is_init or "restartPolicy" in earlier)
+
+
+def _sub_path(mount: Mapping[str, Any]) -> object:
+    """An expression equals no other, since each container expands it in its own way."""
+    return mount.get("subPath") or (mount.get("subPathExpr") and object())

@@ -1,0 +1,151 @@
+"""One container as the agent sees it: a folder, and the shim that listens in it."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import anyio
+import psutil
+
+from vknode.contract.access import Usage
+from vknode.contract.state import Ended, Gone, Running, State
+from vknode.providers.process import shim
+from vknode.providers.process.pipes import Pipe
+
+
+@dataclass(frozen=True)
+class Answer:
+    fields: dict[str, Any]
+    ends: list[Pipe]
+    connection: Pipe
+
+
+class Container:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    async def launch(self, orders: dict[str, Any]) -> None:
+        """The socket listens before the shim exists, so there is no moment of doubt."""
+        with socket.socket(socket.AF_UNIX) as listener:
+            with self._address() as address:
+                await anyio.Path(address).unlink(missing_ok=True)
+                listener.bind(address)
+            listener.listen(1024)
+            done = await anyio.run_process(
+                [sys.executable, "-I", "-S", "-X", "utf8", shim.__file__, str(listener.fileno())],
+                input=json.dumps(orders).encode(),
+                cwd=self.folder,
+                env={},
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+                check=False,
+            )
+        if done.stderr:
+            raise RuntimeError(f"the shim failed: {done.stderr.decode().splitlines()[-1]}")
+
+    def state(self) -> State:
+        """This blocks."""
+        alive = self.alive()  # first, since a shim records the end before it goes
+        status = self._status()
+        began = _time(status.get("started_at"))
+        if "exit_code" in status:
+            return Ended(
+                exit_code=status["exit_code"],
+                reason="StartError" if "error" in status else "",
+                message=status.get("error", ""),
+                started_at=began,
+                finished_at=_time(status["finished_at"]),
+                handle=self.folder.name,
+            )
+        if alive:
+            return Running(started_at=began, handle=self.folder.name)
+        if not status:
+            return Gone()
+        # Its processes may live on, unless the host has restarted or the PID is another's by now.
+        with suppress(KeyError, OSError, psutil.Error):
+            if psutil.Process(status["pid"]).create_time() <= status["spawned_at"]:
+                os.killpg(status["pid"], signal.SIGKILL)
+        return Ended(message="its shim was killed, or the host restarted", started_at=began)
+
+    def alive(self) -> bool:
+        try:
+            self.connect().close()
+        except ConnectionRefusedError:
+            return False
+        except BlockingIOError:
+            pass  # it has many callers
+        return True
+
+    def connect(self) -> socket.socket:
+        """Raises ConnectionRefusedError if there is no shim, and only then."""
+        if not (self.folder / "control").exists():
+            raise ConnectionRefusedError
+        peer = socket.socket(socket.AF_UNIX)
+        peer.setblocking(False)
+        try:
+            with self._address() as address:
+                peer.connect(address)
+        except OSError:
+            peer.close()
+            raise
+        return peer
+
+    @asynccontextmanager
+    async def ask(self, **request: object) -> AsyncIterator[Answer]:
+        """Raises ProcessLookupError if the container is not running."""
+        try:
+            with self.connect() as peer:
+                connection = Pipe(peer.fileno())
+                await connection.send(json.dumps(request).encode() + b"\n")
+                await anyio.wait_readable(peer)
+                line, numbers, _, _ = socket.recv_fds(peer, 1, 3)
+                while line and not line.endswith(b"\n"):  # byte by byte, as an exit code follows
+                    line += await connection.receive(1)
+                if not line:
+                    raise ConnectionResetError
+                ends = [Pipe(number) for number in numbers]
+                try:
+                    yield Answer(json.loads(line), ends, connection)
+                finally:
+                    for end in ends:
+                        end.close()
+        except ConnectionError as error:
+            raise ProcessLookupError("the container is not running") from error
+
+    def usage(self) -> Usage | None:
+        """Of every process under the shim, and of those that have ended. This blocks."""
+        with suppress(KeyError, psutil.Error):
+            parent = psutil.Process(self._status()["shim"])
+            cpu, memory = sum(parent.cpu_times()[2:4]), 0
+            for process in parent.children(recursive=True):
+                with suppress(psutil.Error):
+                    cpu += sum(process.cpu_times()[:4])
+                    memory += process.memory_info().rss
+            return Usage(cpu_seconds=cpu, memory_bytes=memory) if self.alive() else None
+        return None
+
+    def _status(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.folder / "status.json").read_bytes()))
+        except FileNotFoundError:
+            return {}
+
+    @contextmanager
+    def _address(self) -> Iterator[str]:
+        """A short way to the socket, whose real path is longer than an address may be."""
+        with tempfile.TemporaryDirectory() as short:
+            Path(short, "c").symlink_to(self.folder)
+            yield f"{short}/c/control"
+
+
+def _time(seconds: float | None) -> datetime | None:
+    return datetime.fromtimestamp(seconds, UTC) if seconds else None

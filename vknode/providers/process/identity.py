@@ -1,0 +1,28 @@
+"""The user and groups that a container asks for."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Identity:
+    uid: int
+    gid: int
+    groups: frozenset[int]
+
+    @classmethod
+    def of(cls, pod: Mapping[str, Any], container: Mapping[str, Any]) -> "Identity | None":
+        """Who a container asks to be, unless the agent is that already."""
+        wanted = security_context(pod, container)
+        uid = wanted.get("runAsUser", os.geteuid())
+        gid = wanted.get("runAsGroup", os.getegid() if uid == os.geteuid() else uid)
+        groups = {*wanted.get("supplementalGroups", ()), wanted.get("fsGroup", gid)}
+        # Without root, volumes are readable whatever the fsGroup, so groups alone do not count.
+        same = (uid, gid) == (os.geteuid(), os.getegid())
+        return None if same else cls(uid, gid, frozenset(groups))
+
+
+def security_context(pod: Mapping[str, Any], container: Mapping[str, Any]) -> dict[str, Any]:
+    return {**pod["spec"].get("securityContext", {}), **container.get("securityContext", {})}

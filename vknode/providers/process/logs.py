@@ -1,0 +1,54 @@
+"""Reading the log that a shim writes."""
+
+from collections.abc import AsyncGenerator
+from datetime import UTC, datetime
+
+import anyio
+
+from vknode.contract.access import LogChunk
+from vknode.providers.process.container import Container
+from vknode.providers.process.shim import RECORD
+
+_BLOCK = 256 * 1024
+_POLL, _POLLS_PER_CHECK = 0.05, 10
+
+
+async def read_log(
+    container: Container, *, follow: bool, number: int = 0, offset: int = 0
+) -> AsyncGenerator[tuple[int, LogChunk], None]:
+    """Each piece with its stream, from an offset in a file. What was rotated away is skipped."""
+    folder = anyio.Path(container.folder)
+    while later := [n async for f in folder.glob("log.*") if (n := int(f.suffix[1:])) >= number]:
+        offset, number = offset if min(later) == number else 0, min(later)
+        try:
+            with (container.folder / f"log.{number}").open("rb", buffering=0) as file:
+                file.seek(offset)
+                pending, polls, last_round = b"", 0, not follow
+                while True:
+                    if block := await anyio.to_thread.run_sync(file.read, _BLOCK):
+                        pieces, pending = _split(pending + block)
+                        for piece in pieces:
+                            yield piece
+                    elif last_round:
+                        break
+                    else:
+                        await anyio.sleep(_POLL)
+                        polls += 1
+                        last_round = await (folder / f"log.{number + 1}").exists() or (
+                            polls % _POLLS_PER_CHECK == 1 and not container.alive()
+                        )
+        except FileNotFoundError:
+            pass
+        number, offset = number + 1, 0
+
+
+def _split(data: bytes) -> tuple[list[tuple[int, LogChunk]], bytes]:
+    """The whole records, and the rest."""
+    pieces, at = [], 0
+    while (body := at + RECORD.size) <= len(data):
+        nanoseconds, stream, length = RECORD.unpack_from(data, at)
+        if body + length > len(data):
+            break
+        time, at = datetime.fromtimestamp(nanoseconds / 1e9, UTC), body + length
+        pieces.append((stream, LogChunk(data=data[body:at], time=time)))
+    return pieces, data[at:]

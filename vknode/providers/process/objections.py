@@ -1,0 +1,28 @@
+"""What a pod may ask for that this host cannot give."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from vknode.providers.process.identity import Identity, security_context
+
+_INSTALL = "install bubblewrap 0.5 or later on the node's host, and let the agent's user run it"
+
+
+def objections(pod: Mapping[str, Any], bubblewrap: str | None) -> Iterator[str]:
+    spec = pod["spec"]
+    for container in (*spec.get("initContainers", ()), *spec["containers"]):
+        name, security = container["name"], security_context(pod, container)
+        identity = Identity.of(pod, container)
+        if not container.get("command"):
+            yield f"container {name} has no command, and images are ignored here"
+        if identity and (os.geteuid() or not shutil.which("setpriv")):
+            yield f"runAsUser and runAsGroup of container {name} need a root agent and setpriv"
+        if security.get("runAsNonRoot") and not (identity.uid if identity else os.geteuid()):
+            yield f"container {name} has runAsNonRoot but would run as root: set runAsUser"
+        mounted = (each["name"] for each in container.get("volumeMounts", ()))
+        if not bubblewrap and not all(each.startswith("kube-api-access-") for each in mounted):
+            yield f"container {name} mounts volumes: {_INSTALL}"
+        if not bubblewrap and security.get("readOnlyRootFilesystem"):
+            yield f"container {name} has readOnlyRootFilesystem: {_INSTALL}"

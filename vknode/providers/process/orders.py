@@ -1,0 +1,45 @@
+"""What a shim is told to run."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from vknode.contract.pod import Container, Mount, Pod
+from vknode.providers.process.identity import Identity
+from vknode.providers.process.sandbox import sandbox_arguments
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_WORK = "/vknode-work"
+
+
+def make_orders(
+    pod: Pod, container: Container, work: Path, bubblewrap: str | None
+) -> dict[str, Any]:
+    """`work` is made as the container's home. This blocks."""
+    spec, identity = container.manifest, Identity.of(pod.manifest, container.manifest)
+    work.mkdir(parents=True, exist_ok=True)
+    become, sandbox, home = [], [], _WORK if bubblewrap else str(work)
+    if identity:
+        os.chown(work, identity.uid, identity.gid)
+        groups = ",".join(map(str, sorted(identity.groups)))
+        options = [f"--reuid={identity.uid}", f"--regid={identity.gid}", f"--groups={groups}"]
+        become = [str(shutil.which("setpriv")), *options, "--"]
+    cwd = spec.get("workingDir") or home
+    if bubblewrap:
+        mounts = [Mount(volume="", path=_WORK, local_path=work), *container.mounts]
+        read_only = spec.get("securityContext", {}).get("readOnlyRootFilesystem", False)
+        sandbox = [bubblewrap, *sandbox_arguments(mounts, cwd, work.parent, read_only=read_only)]
+    hostname = pod.manifest["spec"].get("hostname") or pod.name
+    return {
+        "command": [*container.command, *container.args],
+        "env": {"PATH": _PATH, "HOME": home, "HOSTNAME": hostname, **container.env},
+        "cwd": "/" if bubblewrap else cwd,
+        "sandbox": sandbox,
+        "setsid": shutil.which("setsid"),
+        "become": become,
+        "uid": identity and identity.uid,
+        "tty": spec.get("tty", False),
+        "stdin": spec.get("stdin", False),
+        "stdin_once": spec.get("stdinOnce", False),
+    }

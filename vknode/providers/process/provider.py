@@ -1,0 +1,186 @@
+"""Containers as processes of the host. This is no isolation."""
+
+import os
+import platform
+import shutil
+import signal
+import subprocess
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+import psutil
+from anyio.abc import ByteStream
+from anyio.to_thread import run_sync
+from pydantic import ByteSize, Field
+
+from vknode.contract.access import LogChunk, LogOptions, Stats, Streams, Usage
+from vknode.contract.context import Context
+from vknode.contract.node import NodeDescription
+from vknode.contract.pod import Pod
+from vknode.contract.run import Run
+from vknode.contract.state import Gone, Running, State
+from vknode.providers.process.container import Container
+from vknode.providers.process.logs import read_log
+from vknode.providers.process.objections import objections
+from vknode.providers.process.orders import make_orders
+from vknode.runtime.base import ContainerRuntime
+from vknode.runtime.guards import Guards
+
+_KILLED = 137
+_BUBBLEWRAP_TRIAL = ("--dev-bind", "/", "/", "--perms", "755", "--tmpfs", "/dev", "true")
+
+
+class ProcessConfig(Guards):
+    bubblewrap: str = "bwrap"
+    log_size: ByteSize = Field(default=ByteSize(10 * 2**20), gt=0)
+    log_files: int = Field(default=5, ge=2)
+
+
+class ProcessProvider(ContainerRuntime):
+    Config = ProcessConfig
+    volume_kinds = ("configMap", "downwardAPI", "emptyDir", "hostPath", "projected", "secret")
+    local_volumes = True
+    single_node = True
+    poll_interval = 30  # every end comes with a hint
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._config: ProcessConfig = context.config
+        self._bubblewrap: str | None = None
+        self._awaited: set[str] = set()
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        self._root = self.context.state_dir / "processes"
+        await anyio.Path(self._root).mkdir(mode=0o700, exist_ok=True)
+        async with anyio.create_task_group() as self._tasks:
+            yield
+            self._tasks.cancel_scope.cancel()
+
+    async def ping(self) -> None:
+        await anyio.Path(self._root).stat()
+        if not self._bubblewrap and (path := shutil.which(self._config.bubblewrap)):
+            with suppress(subprocess.CalledProcessError):  # some hosts forbid user namespaces
+                await anyio.run_process([path, *_BUBBLEWRAP_TRIAL])
+                self._bubblewrap = path
+
+    async def describe_node(self, name: str) -> NodeDescription:
+        capacity = {
+            "cpu": str(psutil.cpu_count()),
+            "memory": f"{psutil.virtual_memory().total // 1024}Ki",
+            "ephemeral-storage": f"{psutil.disk_usage(str(self._root)).total // 1024}Ki",
+        }
+        return NodeDescription(capacity=capacity, architecture=platform.machine())
+
+    def refusal(self, manifest: Mapping[str, Any]) -> str | None:
+        lacking = "; ".join(objections(manifest, self._bubblewrap))
+        return self._config.refusal(manifest) or lacking or None
+
+    async def open_sandbox(self, run: Run) -> Sequence[str]:
+        return self.context.node_addresses
+
+    async def start(self, run: Run, pod: Pod) -> State:
+        container = self._container(run)
+        if isinstance(await run_sync(container.state), Gone):
+            spec, work = pod.container(run.container), container.folder / "work"
+            orders = await run_sync(make_orders, pod, spec, work, self._bubblewrap)
+            rotation = {"log_size": self._config.log_size, "log_files": self._config.log_files}
+            await container.launch(orders | rotation)
+        return (await self.observe([run]))[run.key]
+
+    async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
+        states = await run_sync(lambda: {run.key: self._container(run).state() for run in runs})
+        for run in runs:
+            if isinstance(states[run.key], Running) and run.key not in self._awaited:
+                self._awaited.add(run.key)
+                self._tasks.start_soon(self._hint_at_the_end, run)
+        return states
+
+    async def stop(self, run: Run, grace: float) -> State:
+        with suppress(ProcessLookupError):
+            async with self._container(run).ask(signal=signal.SIGTERM if grace else signal.SIGKILL):
+                pass
+        return (await self.observe([run]))[run.key]
+
+    async def remove(self, run: Run) -> None:
+        if await (folder := anyio.Path(self._container(run).folder)).exists():
+            await anyio.run_process(["chmod", "-R", "u+rwX", folder], check=False)
+            await anyio.run_process(["rm", "-rf", folder])
+
+    async def discover(self) -> Iterable[Run]:
+        return [Run(key=key, handle=key) for key in await run_sync(os.listdir, self._root)]
+
+    async def logs(self, run: Run, options: LogOptions) -> AsyncIterator[LogChunk]:
+        async with aclosing(read_log(self._container(run), follow=options.follow)) as pieces:
+            async for _, chunk in pieces:
+                yield chunk
+
+    async def exec(self, run: Run, command: Sequence[str], streams: Streams) -> int:
+        async with self._container(run).ask(exec=list(command), tty=streams.tty) as answer:
+            if error := answer.fields.get("error"):
+                await streams.stderr.send(f"{error}\n".encode())
+                return 127
+            (feed, *outputs), ended = answer.ends, anyio.Event()
+            async with anyio.create_task_group() as inputs:
+                inputs.start_soon(feed.feed_from, streams)
+                inputs.start_soon(feed.follow_size, streams)
+                async with anyio.create_task_group() as copies:
+                    sinks = streams.stdout, streams.stderr  # a terminal has only the first
+                    for output, sink in zip(outputs, sinks, strict=False):
+                        copies.start_soon(output.copy_to, sink, ended)
+                    code = await answer.connection.receive(1)
+                    ended.set()
+                inputs.cancel_scope.cancel()
+        return code[0] if code else _KILLED
+
+    async def attach(self, run: Run, streams: Streams) -> None:
+        container = self._container(run)
+        async with (
+            container.ask(attach=streams.stdin is not None) as answer,
+            anyio.create_task_group() as inputs,
+        ):
+
+            async def feed() -> None:
+                await answer.ends[0].feed_from(streams)
+                with suppress(OSError):
+                    await answer.connection.send(b"\n")  # at which the shim honours stdinOnce
+
+            if answer.ends:
+                inputs.start_soon(feed)
+                inputs.start_soon(answer.ends[0].follow_size, streams)
+            number, offset = answer.fields["log"]
+            log = read_log(container, follow=True, number=number, offset=offset)
+            async with aclosing(log):
+                async for stream, chunk in log:
+                    await (streams.stdout if stream == 1 else streams.stderr).send(chunk.data)
+            inputs.cancel_scope.cancel()
+
+    async def port_forward(self, run: Run, port: int) -> ByteStream:
+        return await anyio.connect_tcp("localhost", port)
+
+    async def stats(self, node: str, runs: Sequence[Run]) -> Stats:
+        return await run_sync(partial(self._stats, runs))
+
+    def _stats(self, runs: Sequence[Run]) -> Stats:
+        times, memory = psutil.cpu_times(), psutil.virtual_memory()
+        busy = times.user + times.nice + times.system
+        usages = (((run.key, run.container), self._container(run).usage()) for run in runs)
+        return Stats(
+            node=Usage(cpu_seconds=busy, memory_bytes=memory.total - memory.available),
+            containers={key: usage for key, usage in usages if usage},
+        )
+
+    def _container(self, run: Run) -> Container:
+        return Container(Path(self._root, run.key))
+
+    async def _hint_at_the_end(self, run: Run) -> None:
+        try:
+            with suppress(OSError), self._container(run).connect() as peer:
+                await anyio.wait_readable(peer)
+            self.context.changed(run.key)
+        finally:
+            self._awaited.discard(run.key)

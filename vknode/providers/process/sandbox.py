@@ -1,0 +1,76 @@
+"""The arguments with which bubblewrap shows the host's files, plus a container's mounts.
+
+A mount point cannot be made on the host. So a folder that lacks one is replaced by an empty one,
+into which its children are bound one by one.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from vknode.contract.pod import Mount
+
+_DEVICES = Path("/dev")
+# What bubblewrap makes itself, and the consoles, of which there are many.
+_NOT_BOUND = re.compile(
+    r"null|zero|full|u?random|std(in|out|err)|fd|core|pts|ptmx|console|tty[0-9]*|vcs.*"
+)
+
+
+def sandbox_arguments(
+    mounts: Sequence[Mount], cwd: str, scratch: Path, *, read_only: bool
+) -> list[str]:
+    """`scratch` is a folder of the container's own. This blocks."""
+    targets = _targets(mounts)
+    outermost = [path for path in targets if not any(each in targets for each in path.parents)]
+    rebuilt = {Path("/"), _DEVICES} | {
+        next(parent for parent in path.parents if parent.exists())
+        for path in outermost
+        if not os.path.lexists(path)
+    }
+    # A write to a replaced folder never reaches the host, which only suits the likes of /tmp.
+    temporary = {each for each in rebuilt if not read_only and each.stat().st_mode & stat.S_ISVTX}
+    arguments: list[str] = []
+    for at, folder in enumerate(sorted(rebuilt)):
+        if folder == _DEVICES:
+            arguments += ["--dev", str(folder)]
+        elif folder in temporary:  # on disk, so that an exec sees the same files
+            (own := scratch / f"temporary-{at}").mkdir(exist_ok=True)
+            own.chmod(0o1777)
+            arguments += ["--bind", str(own), str(folder)]
+        elif folder.parent != folder:
+            mode = stat.S_IMODE(folder.stat().st_mode)
+            arguments += ["--perms", f"{mode:o}", "--tmpfs", str(folder)]
+        arguments += _children(folder, targets, read_only=read_only, links=folder not in temporary)
+    for path, mount in sorted(targets.items()):
+        arguments += ["--dev-bind", str(mount.local_path), str(path)]
+    sealed = {path for path, mount in targets.items() if mount.read_only}
+    for path in sorted(sealed | (rebuilt - temporary)):
+        arguments += ["--remount-ro", str(path)]
+    return [*arguments, "--chdir", cwd, "--"]
+
+
+def _targets(mounts: Sequence[Mount]) -> dict[Path, Mount]:
+    """Mount paths without the host's links, such as /var/run. Inside a volume, none count."""
+    found: dict[Path, Path] = {}
+    by_path = {Path("/", os.path.normpath(mount.path).lstrip("/")): mount for mount in mounts}
+    for path in sorted(by_path):
+        outer = next((parent for parent in path.parents if parent in found), None)
+        found[path] = found[outer] / path.relative_to(outer) if outer else path.resolve()
+    return {found[path]: mount for path, mount in by_path.items()}
+
+
+def _children(
+    folder: Path, targets: dict[Path, Mount], *, read_only: bool, links: bool
+) -> Iterator[str]:
+    for child in folder.iterdir():
+        made = folder == _DEVICES and _NOT_BOUND.fullmatch(child.name)
+        if made or child in targets or child == _DEVICES:
+            continue
+        if links and child.is_symlink():
+            yield from ("--symlink", str(child.readlink()), str(child))
+        else:
+            sealed = read_only and folder != _DEVICES
+            yield from ("--ro-bind-try" if sealed else "--dev-bind-try", str(child), str(child))

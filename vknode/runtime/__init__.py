@@ -1,0 +1,1 @@
+"""Turns a back end that can start and stop containers into a full provider."""

@@ -1,0 +1,53 @@
+"""The contract of a back end that runs single containers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vknode.contract.pod import Pod
+from vknode.contract.provider import BaseProvider
+from vknode.contract.run import Run
+from vknode.runtime import handlers
+
+
+class ContainerRuntime(BaseProvider):
+    """A back end that can start and stop one container. Implement `start`, `observe` and `stop`.
+
+    A run is one attempt at the container `pod.container(run.container)`. Starting a key that
+    exists must return its state and create nothing, and a run must exist until it is removed.
+    `stop` asks and returns at once. A PermanentError counts as an exit with 128. vknode adds init
+    containers, sidecars, restarts with back-off, probes, hooks and the order of stopping.
+    """
+
+    local_volumes: bool = False
+    """If True, vknode keeps the pod's volumes in the state folder, and sets `Mount.local_path`.
+    It can do so for the kinds configMap, secret, downwardAPI, projected, emptyDir and hostPath."""
+    skips_probes: bool = False
+    """If True, probes and hooks pass at once, without a call of `perform`."""
+
+    async def open_sandbox(self, run: Run) -> Sequence[str]:
+        """Make sure that what a pod's containers share exists, and return the pod's addresses.
+
+        `run` stands for the whole pod. Called before each start, and when a pod is adopted.
+        """
+        return ()
+
+    async def close_sandbox(self, run: Run) -> None:
+        """Free what `open_sandbox` made, if anything. Every container has ended."""
+
+    async def remove_sandbox(self, run: Run) -> None:
+        """Drop what is left of a closed sandbox. Every container has been removed."""
+
+    async def pull(self, run: Run, pod: Pod) -> None:
+        """Get the container's image, before each start. An error shows as `ErrImagePull`."""
+
+    async def perform(self, run: Run, handler: Mapping[str, Any]) -> str | None:
+        """Carry out a probe or a hook. Return why it failed, or None; raise if you cannot tell.
+
+        `handler` is as in the pod spec, with any `host` and `port` resolved. By default, commands
+        go through `exec`, and requests are made from the agent. It is cancelled when time is up.
+        """
+        try:
+            await handlers.perform(self, run, handler)
+        except handlers.Failed as failure:
+            return str(failure) or "no answer"
+        return None

@@ -1,0 +1,78 @@
+"""Writing a volume's files, so that a reader sees all of the old ones or all of the new.
+
+Each version is a hidden folder. `..data` links to the current one, and each visible name links
+into `..data`: the layout that programs which watch their configuration expect. This blocks.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+from vknode.contract.pod import File
+
+_CURRENT = "..data"
+
+
+def write_files(volume: Path, files: Mapping[str, File], group: int | None) -> None:
+    """`group` is the pod's fsGroup. Raises ValueError for a path that leads out of the volume."""
+    paths = {_inside(path): file for path, file in files.items()}
+    facts = sorted((str(path), file.mode, file.data) for path, file in paths.items())
+    version = volume / f"..{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+    make_folders(volume, 0o755)
+    if (volume / _CURRENT).resolve() != version.resolve():
+        shutil.rmtree(version, ignore_errors=True)  # half written, before a crash
+        make_folders(version, 0o755)
+        for path, file in paths.items():
+            make_folders((version / path).parent, 0o755)
+            (version / path).write_bytes(file.data)
+            set_access(version / path, file.mode, group)
+        (link := volume / "..next").unlink(missing_ok=True)
+        link.symlink_to(version.name)
+        link.replace(volume / _CURRENT)
+
+    names = {path.parts[0] for path in paths}
+    for entry in volume.iterdir():  # what else is there is the mount point of another volume
+        if entry.is_symlink() and entry.name not in (_CURRENT, *names):
+            entry.unlink()
+        elif entry.name.startswith("..") and entry.name not in (_CURRENT, version.name):
+            shutil.rmtree(entry)
+    for name in names:
+        if not os.path.lexists(volume / name):
+            (volume / name).symlink_to(f"{_CURRENT}/{name}")
+
+
+def make_folders(path: Path, mode: int) -> None:
+    """The folder and any missing parents, each with exactly this mode."""
+    for each in (*reversed(path.parents), path):
+        if not each.exists():
+            each.mkdir()
+            each.chmod(mode)
+
+
+def set_access(path: Path, mode: int, group: int | None) -> None:
+    if group is not None:
+        try:
+            os.chown(path, -1, group)
+            mode |= 0o2000 if path.is_dir() else 0o440
+        except PermissionError:
+            mode |= 0o444  # only the pod can reach it, since the folder above is private
+    path.chmod(mode)
+
+
+def remove_tree(path: Path) -> bool:
+    """Remove all that we may, and say whether that was all. Unlike `shutil`, these two go on
+    past errors and to any depth. Workloads leave folders that even their owner cannot change."""
+    for command in (["rm", "-rf"], ["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+        if path.exists():
+            subprocess.run([*command, path.absolute()], stderr=subprocess.DEVNULL, check=False)
+    return not path.exists()
+
+
+def _inside(text: str) -> PurePosixPath:
+    path = PurePosixPath(text)
+    if path.is_absolute() or not path.parts or ".." in path.parts or path.parts[0][:2] == "..":
+        raise ValueError(f"the path {text!r} does not stay inside its volume")
+    return path

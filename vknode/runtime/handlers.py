@@ -1,0 +1,100 @@
+"""The actions of probes and hooks: a command, a request, a connection or a pause."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import anyio
+from anyio.abc import ByteSendStream
+
+from vknode.contract.access import Streams
+from vknode.contract.provider import BaseProvider
+from vknode.contract.run import Run
+
+PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
+_OUTPUT_LIMIT = 1000
+_REDIRECTS = 10
+
+
+class Failed(Exception):
+    """The container gave the wrong answer, or none."""
+
+
+def handlers_of(container: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    lifecycle = container.get("lifecycle", {})
+    yield from (container[kind] for kind in PROBES if kind in container)
+    yield from (lifecycle[kind] for kind in ("postStart", "preStop") if kind in lifecycle)
+
+
+def addressed(
+    handler: Mapping[str, Any], container: Mapping[str, Any], addresses: Sequence[str]
+) -> Mapping[str, Any]:
+    """The handler with its host filled in and its port as a number."""
+    for kind in handler.keys() & {"httpGet", "tcpSocket", "grpc"}:
+        named = {each.get("name"): each["containerPort"] for each in container.get("ports", ())}
+        port = named.get(handler[kind]["port"], handler[kind]["port"])
+        if not isinstance(port, int):
+            raise Failed(f"the container has no port named {port!r}")
+        host = handler[kind].get("host") or next(iter(addresses), "")
+        handler = {**handler, kind: {**handler[kind], "host": host, "port": port}}
+    return handler
+
+
+async def perform(runtime: BaseProvider, run: Run, handler: Mapping[str, Any]) -> None:
+    match handler:
+        case {"exec": action}:
+            output = _Beginning()
+            streams = Streams(stdin=None, stdout=output, stderr=output)
+            if code := await runtime.exec(run, action["command"], streams):
+                text = output.data.decode(errors="replace").strip()
+                raise Failed(f"exit code {code}: {text}".removesuffix(": "))
+        case {"sleep": action}:
+            await anyio.sleep(action["seconds"])
+        case {"httpGet": {"host": ""}} | {"tcpSocket": {"host": ""}}:
+            raise Failed("the pod has no address")
+        case {"httpGet": action}:
+            await _get(action, is_probe="periodSeconds" in handler)
+        case {"tcpSocket": action}:
+            try:
+                await (await anyio.connect_tcp(action["host"], action["port"])).aclose()
+            except OSError as error:
+                raise Failed(str(error.__cause__ or error)) from error
+        case _:
+            raise Failed("it has no action that vknode knows")
+
+
+async def _get(action: Mapping[str, Any], *, is_probe: bool) -> None:
+    """For a hook any answer will do, as on a kubelet."""
+    import aiohttp  # too slow for `import vknode`
+    from yarl import URL
+
+    origin = URL.build(scheme=action["scheme"].lower(), host=action["host"], port=action["port"])
+    url = URL(f"{origin}/{action.get('path', '').removeprefix('/')}")
+    headers = [(each["name"], each["value"]) for each in action.get("httpHeaders", ())]
+    if all(name.lower() != "user-agent" for name, _ in headers):
+        headers.append(("User-Agent", "kube-probe/vknode"))
+    try:
+        async with aiohttp.ClientSession(headers=headers) as session:
+            for _ in range(_REDIRECTS):
+                async with session.get(url, ssl=False, allow_redirects=False) as response:
+                    status, location = response.status, response.headers.get("Location")
+                if is_probe and not 200 <= status < 400:
+                    raise Failed(f"HTTP status {status}")
+                if not (300 <= status < 400 and location):
+                    return
+                if (url := url.join(URL(location))).host != origin.host:
+                    return  # a pass, as on a kubelet, but nothing to follow
+    except aiohttp.ClientError as error:
+        raise Failed(str(error)) from error
+    raise Failed(f"more than {_REDIRECTS} redirects")
+
+
+class _Beginning(ByteSendStream):
+    """Keeps the first of what it is sent."""
+
+    data = b""
+
+    async def send(self, item: bytes) -> None:
+        self.data += item[: _OUTPUT_LIMIT - len(self.data)]
+
+    async def aclose(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Configuration: what can be set, and where it is read from."""

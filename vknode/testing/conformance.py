@@ -1,0 +1,111 @@
+"""The conformance suite."""
+
+import copy
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from vknode.contract.provider import BaseProvider
+from vknode.testing import access_checks, checks
+from vknode.testing.rig import Rig
+
+_Check = Callable[[Rig, checks.Manifest], Awaitable[None]]
+
+
+class Conformance:
+    """Subclass it as `TestSomething` and set `provider`: pytest then says what the provider gets
+    wrong. It needs no cluster, but really starts runs in the back end, and removes them.
+
+    Every test also fails if the event loop is blocked. Those of optional methods that the
+    provider lacks are skipped, with that reason.
+    """
+
+    provider: type[BaseProvider]
+    config: dict[str, Any] = {}  # noqa: RUF012 (a fixture may set it on the instance)
+    """As in `--provider-config`."""
+    image: str = "busybox"
+    """It must have `sh`, `cat` and `sleep`."""
+    server_command: str = "httpd -f -p {port}"
+    """A shell command that serves HTTP, for the test of `port_forward`."""
+    runs_commands: bool = True
+    """False for a provider that only pretends, whose output and exit codes mean nothing."""
+    timeout: float = 60
+    """How many seconds any one step may take."""
+
+    def manifest(self, script: str) -> dict[str, Any]:
+        """A pod whose one container, `main`, runs a shell script. Add what your provider needs."""
+        container = {"name": "main", "image": self.image, "command": ["sh", "-c", script]}
+        return {
+            "metadata": {"namespace": "default", "name": "conformance"},
+            "spec": {
+                "containers": [container | {"imagePullPolicy": "IfNotPresent"}],
+                "restartPolicy": "Never",
+                "terminationGracePeriodSeconds": 5,
+            },
+            "status": {"phase": "Pending"},
+        }
+
+    def test_an_unknown_key_is_gone_and_can_be_stopped(self, tmp_path: Path) -> None:
+        self._run(tmp_path, checks.unknown_key)
+
+    def test_an_exit_code_is_reported_and_final(self, tmp_path: Path) -> None:
+        self._need(self.runs_commands, "the provider runs no commands")
+        self._run(tmp_path, checks.exit_code)
+
+    def test_stop_and_remove_can_be_repeated(self, tmp_path: Path) -> None:
+        self._run(tmp_path, checks.repeated_stop)
+
+    def test_a_stop_right_after_a_start_holds(self, tmp_path: Path) -> None:
+        self._run(tmp_path, checks.stop_after_start)
+
+    def test_the_same_name_with_a_new_uid_is_another_pod(self, tmp_path: Path) -> None:
+        self._run(tmp_path, checks.same_name)
+
+    def test_a_new_instance_adopts_a_run(self, tmp_path: Path) -> None:
+        self._run(tmp_path, checks.adoption)
+
+    def test_an_orphan_is_discovered_and_can_be_stopped(self, tmp_path: Path) -> None:
+        self._run(tmp_path, checks.discover, "discover")
+
+    def test_describe_node(self, tmp_path: Path) -> None:
+        self._run(tmp_path, checks.describe_node, "describe_node")
+
+    def test_update(self, tmp_path: Path) -> None:
+        self._run(tmp_path, checks.update, "update")
+
+    def test_logs(self, tmp_path: Path) -> None:
+        pretended = partial(access_checks.logs, expected=b"")
+        self._run(tmp_path, access_checks.logs if self.runs_commands else pretended, "logs")
+
+    def test_exec(self, tmp_path: Path) -> None:
+        self._run(tmp_path, access_checks.execute, "exec")
+
+    def test_attach(self, tmp_path: Path) -> None:
+        self._run(tmp_path, access_checks.attach, "attach")
+
+    def test_port_forward(self, tmp_path: Path) -> None:
+        check = partial(access_checks.port_forward, server=self.server_command)
+        self._run(tmp_path, check, "port_forward")
+
+    def test_stats(self, tmp_path: Path) -> None:
+        self._run(tmp_path, access_checks.stats, "stats")
+
+    def _run(self, folder: Path, check: _Check, method: str = "start") -> None:
+        implemented = getattr(self.provider, method) is not getattr(BaseProvider, method)
+        self._need(implemented, f"the provider does not implement {method}")
+        rig = Rig(self.provider, copy.deepcopy(self.config), folder, self.timeout)
+
+        async def run() -> None:
+            async with rig.running():
+                await check(rig, self.manifest)
+
+        anyio.run(run)
+
+    def _need(self, condition: bool, otherwise: str) -> None:
+        import pytest  # the rest of `vknode.testing` works without it
+
+        if not condition:
+            pytest.skip(otherwise)
