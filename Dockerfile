@@ -1,0 +1,25 @@
+# Any image with Python 3.11 or later as python3, and its venv module.
+ARG BASE_IMAGE=python:3.13-slim
+
+FROM ${BASE_IMAGE} AS build
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /src
+# Dependencies come first, so that a change of code reuses their layer.
+COPY pyproject.toml constraints.txt ./
+RUN python3 -m venv /opt/vknode \
+    && python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > requirements.txt \
+    && /opt/vknode/bin/pip install --constraint constraints.txt --requirement requirements.txt
+COPY README.md LICENSE ./
+COPY vknode vknode
+RUN /opt/vknode/bin/pip install --no-deps . && cp constraints.txt /opt/vknode/
+
+FROM ${BASE_IMAGE}
+# Python cannot cache bytecode on a read-only root. pip compiles what it installs, but slim images
+# ship the standard library without any.
+RUN python3 -m compileall -q -x '/(tests?|site-packages)/' \
+    "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
+COPY --from=build /opt/vknode /opt/vknode
+ENV PATH=/opt/vknode/bin:$PATH XDG_STATE_HOME=/tmp
+# A number, so that the kubelet can verify runAsNonRoot.
+USER 65532:65532
+ENTRYPOINT ["vknode"]
