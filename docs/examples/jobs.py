@@ -1,0 +1,74 @@
+"""A Provider that runs each pod as a background job of this machine.
+
+vknode dev --provider jobs:Jobs
+"""
+
+import fcntl
+import os
+import shutil
+import signal
+from contextlib import suppress
+
+import anyio
+
+from vknode import Ended, Gone, Guards, LogChunk, Provider, Run, Running
+
+# The subshell outlives the agent, and `$$` in it is its process group.
+JOB = 'echo $$ > group; ("$@"; echo $? > new; mv new code) &'
+
+
+class Jobs(Provider):
+    Config = Guards
+    poll_interval = 1
+
+    def refusal(self, manifest):
+        if [bool(each.get("command")) for each in manifest["spec"]["containers"]] != [True]:
+            return "it must have one container, with a command"
+        return self.context.config.refusal(manifest)
+
+    async def start(self, run, pod):
+        main, folder = pod.containers[0], self.context.state_dir / run.key
+        folder.mkdir()
+        with (folder / "log").open("wb") as log:
+            fcntl.flock(log, fcntl.LOCK_EX)  # the job inherits the lock, and holds it for life
+            await anyio.run_process(
+                ["sh", "-c", JOB, "sh", *main.command, *main.args],
+                cwd=folder,
+                env={"PATH": os.defpath, **main.env},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        return Running()
+
+    async def observe(self, runs):
+        return {run.key: self.state(self.context.state_dir / run.key) for run in runs}
+
+    async def stop(self, run, grace):
+        folder = self.context.state_dir / run.key
+        if isinstance(self.state(folder), Running):
+            with suppress(ProcessLookupError):
+                group = int((folder / "group").read_text())
+                os.killpg(group, signal.SIGTERM if grace else signal.SIGKILL)
+
+    async def remove(self, run):
+        shutil.rmtree(self.context.state_dir / run.key, ignore_errors=True)
+
+    async def discover(self):
+        return [Run(key=folder.name) for folder in self.context.state_dir.iterdir()]
+
+    async def logs(self, run, options):
+        async with await anyio.open_file(self.context.state_dir / run.key / "log", "rb") as log:
+            async for line in log:
+                yield LogChunk(data=line)
+
+    def state(self, folder):
+        try:
+            with (folder / "log").open() as log:
+                fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return Running()
+        except FileNotFoundError:
+            return Gone()
+        code = folder / "code"
+        return Ended(exit_code=int(code.read_text()) if code.exists() else None)
