@@ -1,0 +1,43 @@
+"""vknode as a user installs it, away from this checkout."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+from tests.support.agents import ROOT
+from tests.support.engines import required, run
+
+pytestmark = pytest.mark.containers
+
+
+def wheel(folder):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    return next(folder.glob("vknode-*.whl")).as_uri()
+
+
+def git_url(folder):
+    """A repository with the working tree as it is, committed or not."""
+    git = [required("git", "git"), f"--git-dir={folder}/vknode.git"]
+    run(*git, "init", "--bare")
+    git += [f"--work-tree={ROOT}", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    run(*git, "add", "--all", cwd=ROOT)
+    run(*git, "commit", "--no-gpg-sign", "--message=Snapshot")
+    return f"git+file://localhost{folder}/vknode.git"
+
+
+def test_dev_works_once_installed_from_a_wheel_or_a_git_url(tmp_path, monkeypatch):
+    sources, programs = [wheel(tmp_path), git_url(tmp_path)], tmp_path / "venv/bin"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    # With nothing cached, the control plane can come only by way of the extra.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    run(sys.executable, "-m", "venv", programs.parent)
+    for source in sources:
+        requirement = f"vknode[local] @ {source}"
+        run(programs / "pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
+        shown = run(programs / "vknode", "dev", "--", "kubectl", "get", "nodes")
+        assert re.search(r"^vknode +Ready ", shown, re.M), source
+        run(programs / "pip", "uninstall", "--yes", "vknode")
+    shutil.rmtree(tmp_path / "cache")  # pytest keeps its folders, and this one is large

@@ -1,0 +1,65 @@
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.api import audit
+from tests.support.kubelet import samples
+from tests.support.waiting import until
+from vknode import ConfigError, MockProvider
+from vknode.node.seat import Seat
+
+
+@given(st.floats(0, 0.999), st.floats(0, 1e6), st.floats(0, 20))
+def test_a_turn_keeps_its_phase_and_is_never_much_late(phase, last, slack):
+    turn = Seat(phase).next_turn(last, 10, slack)
+    assert last - 1e-6 <= turn <= last + 10 + min(5, slack) + 1e-6
+    assert Seat(phase).next_turn(turn + 0.1, 10, slack) == pytest.approx(turn + 10)
+
+
+def test_a_fleet_shares_its_watches_and_port_and_spreads_its_renewals(
+    api, name, control_plane, start_agent, space, kubelet
+):
+    admin = control_plane.kubeconfig_for(name, groups=["system:masters"])
+    settings = {"nodes": 20, "lease_renew_interval": "2s", "delete_node_on_exit": True}
+    agent = start_agent(kubeconfig=admin, **settings)
+    nodes = [api.wait_ready(f"{name}-{number}") for number in range(20)]
+    space.run("elsewhere", nodeName=f"{name}-20")
+    space.run(nodeName=f"{name}-7")
+    space.wait_ready()
+    assert "has started" in control_plane.kubectl("-n", name, "logs", "p")
+    assert "startTime" not in space.pod("elsewhere")["status"]
+
+    def figures(node):
+        port = node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+        path = node["metadata"]["annotations"]["metrics.k8s.io/resource-metrics-path"]
+        return samples(kubelet(port).get(path)[1])
+
+    busy, idle = figures(nodes[7]), figures(nodes[8])
+    memory = "node_memory_working_set_bytes", None
+    assert busy[memory].value > idle[memory].value
+    assert [("container_start_time_seconds", "main") in each for each in (busy, idle)] == [
+        True,
+        False,
+    ]
+
+    def requests(verb):
+        return [each for each in audit(control_plane, name) if each["verb"] == verb]
+
+    until(lambda: len(requests("update")) >= 60, "three rounds of renewals")
+    order = [int(each["objectRef"]["name"].rpartition("-")[2]) for each in requests("update")[-20:]]
+    assert sum((b - a) % 20 == 1 for a, b in pairwise(order)) >= 10
+    assert len({each["auditID"] for each in requests("watch")}) == 3
+    created = Counter(each["objectRef"]["resource"] for each in requests("create"))
+    assert (created["nodes"], created["leases"]) == (20, 20)
+    agent.stop()
+    assert not any(api.node(node["metadata"]["name"]) for node in nodes)
+
+
+def test_a_real_pool_refuses_a_fleet_and_a_nodes_identity_is_told_why_not(start_agent, logs):
+    start_agent(nodes=2)
+    until(lambda: "--nodes needs a ServiceAccount" in str(logs), "the hint")
+    error = start_agent(type("Pool", (MockProvider,), {"single_node": True}), nodes=2).failure()
+    assert (type(error), "single node" in str(error)) == (ConfigError, True)

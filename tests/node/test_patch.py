@@ -1,0 +1,83 @@
+import pytest
+
+from vknode import NodeDescription
+from vknode.backend import UNDECIDED, PingResult
+from vknode.node.describe import Undescribed
+from vknode.node.patch import new_node, status_patch
+from vknode.node.wanted import NodeOptions, wanted_node
+
+OPTIONS = NodeOptions(
+    port=10250,
+    shares_port=False,
+    provider="p",
+    server_version="v1.34.3",
+    addresses=["127.0.0.1"],
+    taints=(),
+    labels={},
+    annotations={},
+    capacity={},
+    os=None,
+    provider_id=None,
+    adopt=False,
+)
+DESCRIPTION = NodeDescription(capacity={"cpu": "0.5"}, labels={"a": "1"})
+HEALTHY = PingResult(True)
+
+
+def held(ping=HEALTHY):
+    node = new_node(wanted_node("n", OPTIONS, DESCRIPTION, ping), "then")
+    node["metadata"]["uid"] = "u"
+    return node
+
+
+def patch(node, description=DESCRIPTION, ping=HEALTHY, heartbeat=False, reachable=True):
+    wanted = wanted_node("n", OPTIONS, description, ping)
+    return status_patch(node, wanted, "now", heartbeat=heartbeat, reachable=reachable)
+
+
+def test_nothing_is_written_when_the_server_only_respelt_a_quantity():
+    node = held()
+    node["status"]["capacity"] = {"cpu": "500m", "pods": "110"}
+    assert patch(node) is None
+
+
+def test_the_transition_time_moves_only_with_the_status():
+    conditions = patch(held(), ping=PingResult(False, "down"))["status"]["conditions"]
+    assert {each["type"] for each in conditions if each["lastTransitionTime"] == "now"} == {"Ready"}
+    assert {each["lastHeartbeatTime"] for each in conditions} == {"now"}
+
+
+@pytest.mark.parametrize("ping", [HEALTHY, PingResult(False, "down")])
+def test_a_restart_that_knows_nothing_yet_changes_nothing(ping):
+    assert patch(held(ping), Undescribed(), UNDECIDED) is None
+
+
+def test_an_unknown_stands_while_the_lease_fails_even_when_a_heartbeat_is_due():
+    node = held()
+    for condition in node["status"]["conditions"]:
+        condition["status"] = "Unknown"
+    assert patch(node, heartbeat=True, reachable=False) is None
+    assert len(patch(node)["status"]["conditions"]) == 5
+
+
+def test_the_record_of_format_version_1_says_what_to_remove():
+    node = held()
+    node["metadata"]["labels"] |= {"old": "1", "foreign": "1"}
+    node["metadata"]["annotations"]["vknode/managed"] = (
+        '{"version":1,"labels":["old"],"annotations":[],"capacity":[],"conditions":[]}'
+    )
+    assert patch(node)["metadata"]["labels"] == {"old": None}
+
+
+@pytest.mark.parametrize("record", ["", "[]", "{}", '{"labels": 3}'])
+def test_a_spoilt_record_removes_nothing(record):
+    node = held()
+    node["metadata"]["annotations"]["vknode/managed"] = record
+    assert "labels" not in patch(node, NodeDescription())["metadata"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "label"), [("x86_64", "amd64"), ("AMD64", "amd64"), ("aarch64", "arm64")]
+)
+def test_an_architecture_is_spelt_as_kubernetes_does(machine, label):
+    assert NodeDescription(architecture=machine).architecture == label

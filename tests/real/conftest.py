@@ -1,0 +1,169 @@
+"""One suite for the providers that really run things. Containers share the host's network."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.dockerd import Dockerd
+from tests.support.space import terminated
+from tests.support.tools import tool_dir
+from tests.support.waiting import until
+from vknode.local.ports import reserve_port
+
+_SERVER = """
+import http.server, sys
+http.server.test(http.server.SimpleHTTPRequestHandler, port=int(sys.argv[1]), bind="127.0.0.1",
+    ServerClass=type("Server", (http.server.ThreadingHTTPServer,), {"request_queue_size": 128}))
+"""
+_FETCH = "import http.client as c, sys; h = c.HTTPConnection('127.0.0.1', sys.argv[1]); h.request('GET', sys.argv[2]); h.getresponse()"  # noqa: E501
+
+
+class Host:
+    """An agent with a real provider, and short ways to write pods for it."""
+
+    def __init__(self, request, provider, config):
+        self.provider, self._config = provider, config
+        self.space, self.folder, self._plane, self._spawn = map(
+            request.getfixturevalue, ("space", "tmp_path", "control_plane", "spawn_agent")
+        )
+        self.image, self.state = config.get("pauseImage", "ignored"), self.folder / "state"
+        self.agent, self._commands = None, []
+
+    def start(self, settings=None, **config):
+        file = self.folder / "provider.json"
+        file.write_text(json.dumps({"namespaces": [self.space.name], **self._config, **config}))
+        ours = {"provider": self.provider, "provider_config": file, "state_dir": self.state}
+        self.agent = self._spawn({"AGENTS_OWN": "1"}, **ours, **(settings or {}))
+        port = self.port = self.agent.wait_logged("kubelet_api.listening")["port"]
+
+        def advertised():
+            status = (self.space.api.node(self.space.name) or {}).get("status", {})
+            return status.get("daemonEndpoints") == {"kubeletEndpoint": {"Port": port}}
+
+        until(advertised, "the node to advertise its port")
+        return self.agent
+
+    def sh(self, script, name="main", **fields):
+        return {"name": name, "image": self.image, "command": ["sh", "-c", script], **fields}
+
+    def idler(self, before="", name="main", **fields):
+        return self.sh(f"trap exit TERM; {before}\nsleep 600 & wait", name, **fields)
+
+    def serve(self, port):
+        """A command that serves the working directory, and logs each request."""
+        if self.provider == "docker":
+            return f"httpd -f -vv -p 127.0.0.1:{port}"
+        return f"{sys.executable} -c '{_SERVER}' {port}"
+
+    def fetch(self, port, path):
+        if self.provider == "docker":
+            return ["sh", "-c", f"wget -q http://127.0.0.1:{port}{path}; true"]
+        return [sys.executable, "-c", _FETCH, str(port), path]
+
+    def run(self, *containers, name="p", **spec):
+        self.agent = self.agent or self.start()
+        return self.space.run(name, containers=list(containers), **spec)
+
+    def output(self, container, **spec):
+        """What a container prints, once it has succeeded."""
+        self.run(container, restartPolicy="Never", **spec)
+        pod = self.space.wait(terminated, "the end")
+        assert terminated(pod)["exitCode"] == 0, (terminated(pod), self.logs())
+        return self.logs()
+
+    def command(self, *arguments):
+        plane = self._plane
+        where = [f"--kubeconfig={plane.kubeconfig}", f"--cache-dir={plane.kubeconfig.parent}/cache"]
+        return [plane.bin_dir / "kubectl", *where, f"--namespace={self.space.name}", *arguments]
+
+    def kubectl(self, *arguments, **options):
+        options = {"capture_output": True, "timeout": 120} | options
+        return subprocess.run(self.command(*arguments), **options)
+
+    def begin(self, *arguments, **options):
+        """A kubectl that runs on, until the test ends at the latest."""
+        options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | options
+        self._commands.append(subprocess.Popen(self.command(*arguments), **options))
+        return self._commands[-1]
+
+    def logs(self, *arguments, pod="p"):
+        done = self.kubectl("logs", pod, *arguments)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.decode()
+
+    def processes(self):
+        """Those of our pods, which are known by a variable."""
+        found = psutil.process_iter(["environ", "cmdline"])
+        return [each for each in found if self._marks(each.info["environ"] or {})]
+
+    def _marks(self, variables):
+        return f"{self.space.name.upper().replace('-', '_')}_SERVICE_HOST" in variables
+
+    def containers(self):
+        return []
+
+    def check_nothing_is_left(self):
+        for each in self._commands:
+            with each:
+                each.kill()
+        if self.agent:
+            if self.agent.poll() is not None:
+                self.start()
+            self.space.clear()
+            until(lambda: not list(self.state.glob("*/*")), "the pods' files to go")
+            until(lambda: not self.processes() + self.containers(), "the workloads to go")
+            assert not self.agent.logged("task.crashed")
+            assert "Traceback" not in self.agent.output
+
+
+def _host(request, engine=None):
+    if engine:
+        host = Host(request, "docker", engine.config)
+        ours = f"--filter=label=vknode/node={host.space.name}"
+        host.containers = lambda: engine("ps", "--all", "--quiet", ours).split()
+    else:
+        host = Host(request, "process", {"bubblewrap": str(tool_dir("bubblewrap") / "bwrap")})
+    host.space.create("services", host.space.name, spec={"ports": [{"port": 1}]})
+    yield host
+    host.check_nothing_is_left()
+
+
+_ENGINES = [pytest.param(name, marks=pytest.mark.containers) for name in ("podman", "dockerd")]
+
+
+@pytest.fixture(params=["process", *_ENGINES])
+def host(request):
+    engine = None if request.param == "process" else request.getfixturevalue(request.param)
+    yield from _host(request, engine)
+
+
+@pytest.fixture
+def process(request):
+    yield from _host(request)
+
+
+@pytest.fixture
+def docker(request, engine):
+    yield from _host(request, engine)
+
+
+@pytest.fixture
+def bridged(request):
+    with Dockerd(bridge=True) as engine:
+        for host in _host(request, engine):
+            host.engine = engine
+            yield host
+
+
+@pytest.fixture
+def port():
+    return reserve_port()
+
+
+@pytest.fixture
+def is_root():
+    return os.geteuid() == 0

@@ -1,0 +1,126 @@
+import base64
+import http.server
+import json
+import ssl
+import threading
+
+import pytest
+
+from tests.support.api import condition
+from tests.support.engines import BUSYBOX
+from tests.support.space import status_of, terminated, waiting
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.containers
+
+
+@pytest.fixture
+def registry(podman, tmp_path):
+    """The name of an image in a registry on loopback, which wants a password."""
+    folder = tmp_path / "image"
+    podman("push", "--format=v2s2", "--compress", BUSYBOX, f"dir:{folder}")
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            known = self.headers["Authorization"] == f"Basic {base64.b64encode(b'me:pw').decode()}"
+            name = "manifest.json" if "/manifests/" in self.path else self.path.rpartition(":")[2]
+            body = b"{}" if self.path == "/v2/" or not known else (folder / name).read_bytes()
+            self.send_response(200 if known else 401)
+            self.send_header("WWW-Authenticate", 'Basic realm="test"')
+            self.send_header("Content-Type", "application/vnd.docker.distribution.manifest.v2+json")
+            self.send_header("Content-Length", len(body))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(podman.registry_pem)
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever).start()
+        yield f"127.0.0.1:{server.server_port}/private:1"
+        server.shutdown()
+
+
+def test_pulls_follow_the_policy_use_secrets_and_back_off(docker, registry):
+    space, main = docker.space, docker.sh("echo pulled", image=registry)
+    docker.run(main | {"imagePullPolicy": "Never"}, name="never")
+    docker.run(main | {"imagePullPolicy": "Always"}, name="stranger")
+    space.wait_reason("ErrImageNeverPull", "never")
+    assert registry in waiting(space.wait_reason("ImagePullBackOff", "stranger"))["message"]
+    auths = {"auths": {registry.partition("/")[0]: {"username": "me", "password": "pw"}}}
+    space.create("secrets", "pull", stringData={".dockerconfigjson": json.dumps(auths)})
+    assert docker.output(main, imagePullSecrets=[{"name": "pull"}]) == "pulled\n"
+    assert "running" not in status_of(space.pod("stranger"))["state"]
+
+
+def test_limits_and_capabilities_hold(docker):
+    def limited(script, name, **limits):
+        return docker.sh(script, name, resources={"limits": limits})
+
+    docker.run(
+        limited("sleep 0.5; exec dd if=/dev/zero of=/dev/null bs=200M", "greedy", memory="20Mi"),
+        limited(
+            "cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us", "cpu", cpu="250m"
+        ),
+        docker.sh(
+            "grep CapEff /proc/1/status", securityContext={"capabilities": {"drop": ["ALL"]}}
+        ),
+        restartPolicy="Never",
+    )
+    assert terminated(docker.space.wait_phase("Failed"), "greedy")["reason"] == "OOMKilled"
+    assert "25000" in docker.logs("-c", "cpu").split()
+    assert docker.logs("-c", "main").split() == ["CapEff:", "0" * 16]
+
+
+def test_a_pods_containers_share_a_network_of_their_own(docker):
+    docker.start(network="none")
+    for name in ("p", "q"):
+        look = "readlink /proc/self/ns/net"
+        docker.run(docker.idler(look, "a"), docker.idler(look, "b"), name=name)
+        docker.space.wait_ready(name)
+    seen = [
+        until(lambda c=c, p=p: docker.logs("-c", c, pod=p), "a line") for p in "pq" for c in "ab"
+    ]
+    assert seen[0] == seen[1] != seen[2] == seen[3]
+
+
+def test_other_containers_are_left_alone(docker, engine):
+    docker.run(docker.idler())
+    docker.space.wait_ready()
+    ours = engine("ps", "--format={{.Names}}", f"--filter=label=vknode/node={docker.space.name}")
+    lookalike = f"{ours[:15]}{'0' * 16}-0-0-0"
+    engine("run", "--detach", f"--name={lookalike}", BUSYBOX)
+    docker.agent.kill()
+    docker.space.delete(grace=0)
+    docker.start()
+    until(lambda: not docker.containers(), "the sweep")
+    assert engine("inspect", "--format={{.State.Running}}", lookalike) == "true\n"
+
+
+def test_an_engine_that_is_down_makes_the_node_not_ready(docker):
+    docker.start({"ping_failure_threshold": 1}, host="unix:///nonexistent")
+    cause = docker.agent.wait_logged("provider.ping_failed")["error"]
+    assert "cannot reach the engine at unix:///nonexistent" in cause
+    docker.space.api.wait_ready(docker.space.name, "False")
+
+
+def test_containers_whose_sandbox_dies_are_restarted_in_a_new_one(docker, engine):
+    docker.run(docker.idler())
+    note = condition(docker.space.wait_ready(), "vknode/Run")
+    engine("kill", json.loads(note["message"])["key"])
+    docker.space.wait(
+        lambda pod: status_of(pod)["restartCount"] and status_of(pod)["ready"], "a restart"
+    )
+
+
+def test_on_a_bridge_a_pod_has_an_address_a_host_port_and_its_aliases(bridged):
+    bridged.start(network="bridge", allowHostNamespaces=True)
+    ports = [{"containerPort": 80, "hostPort": 8080, "hostIP": "127.0.0.1"}]
+    up = {"exec": {"command": ["wget", "-O-", "http://127.0.0.1"]}, "periodSeconds": 1}
+    serve = "hostname > index.html; httpd -f &"
+    bridged.run(bridged.idler(serve, ports=ports, readinessProbe=up), name="web")
+    address = bridged.space.wait_ready("web")["status"]["podIP"]
+    aliases = [{"ip": address, "hostnames": ["site"]}]
+    assert bridged.output(bridged.sh("wget -qO- http://site"), hostAliases=aliases) == "web\n"
+    from_host = ("run", "--rm", "--network=host", BUSYBOX, "wget", "-qO-", "http://127.0.0.1:8080")
+    assert bridged.engine(*from_host) == "web\n"

@@ -1,0 +1,95 @@
+"""A provider for a batch scheduler, which is played by a folder of job files.
+
+It can only be polled, names jobs itself, forgets finished ones, and may time out on a submit that
+has succeeded.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+from pydantic import BaseModel
+
+from vknode import Ended, Gone, Provider, Run, Running
+
+
+class Scheduler:
+    def __init__(self, folder):
+        self._folder = Path(folder)
+        self._folder.mkdir(exist_ok=True)
+
+    def submit(self, name):
+        job = uuid.uuid4().hex[:6]
+        self._write(job, {"name": name})
+        with (self._folder / "history").open("a") as history:
+            print(name, file=history)
+        return job
+
+    def jobs(self):
+        jobs = {}
+        for path in self._folder.glob("*.job"):
+            with suppress(FileNotFoundError):  # another process has just had it forgotten
+                jobs[path.stem] = json.loads(path.read_text())
+        return jobs
+
+    def finish(self, job, code):
+        self._write(job, self.jobs()[job] | {"code": code})
+
+    def forget(self, job):
+        (self._folder / f"{job}.job").unlink(missing_ok=True)
+
+    def history(self):
+        path = self._folder / "history"
+        return path.read_text().split() if path.exists() else []
+
+    def _write(self, job, content):
+        (self._folder / f"{job}.new").write_text(json.dumps(content))
+        (self._folder / f"{job}.new").replace(self._folder / f"{job}.job")
+
+
+class Batch(Provider):
+    class Config(BaseModel):
+        folder: Path
+        fault: str = ""
+
+    poll_interval = 0.1
+    settling_time = 0.5
+    call_timeout = 1
+
+    def __init__(self, context):
+        super().__init__(context)
+        self._scheduler = Scheduler(context.config.folder)
+
+    async def start(self, run, pod):
+        self._crash_at("before submit")
+        job = self._scheduler.submit(run.key)
+        self._crash_at("after submit")
+        if self.context.config.fault == "submit hangs":
+            await anyio.sleep_forever()
+        asyncio.get_running_loop().call_soon(self._crash_at, "after return")
+        return Running(handle=job)
+
+    async def observe(self, runs):
+        self._crash_at("at the first poll")
+        states = {run.key: Gone() for run in runs}
+        for job, facts in self._scheduler.jobs().items():
+            ended = "code" in facts and Ended(exit_code=facts["code"], handle=job)
+            states[facts["name"]] = ended or Running(handle=job)
+        return states
+
+    async def stop(self, run, grace):
+        for job, facts in self._scheduler.jobs().items():
+            if job == run.handle or facts["name"] == run.key:
+                self._scheduler.forget(job)
+
+    async def discover(self):
+        return [Run(key=facts["name"], handle=job) for job, facts in self._scheduler.jobs().items()]
+
+    def _crash_at(self, step):
+        if self.context.config.fault == step:
+            os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,72 @@
+"""A Docker engine of the tests' own, unpacked from the system's packages and not installed."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.engines import Engine, require_root, required, run
+from tests.support.tools import cached
+
+# A /run of its own keeps it from finding, or replacing, the sockets of the user's Docker.
+_ISOLATED = 'mount -t tmpfs tmpfs /run && ip link set lo up && exec dockerd "$@"'
+
+
+def _unpack(folder):
+    run(required("apt-get", "apt"), "download", "docker.io", "containerd", "runc", cwd=folder)
+    for package in list(folder.glob("*.deb")):
+        run("dpkg", "--extract", package, folder)
+        package.unlink()
+
+
+class Dockerd(Engine):
+    """For a `with` block. With a `bridge`, all its networks are apart from this machine's."""
+
+    def __init__(self, *, bridge=False):
+        self._bridge = bridge
+
+    def __enter__(self):
+        require_root()
+        required("ip", "iproute2")
+        prefix = cached("docker.io", _unpack)
+        self.folder = Path(tempfile.mkdtemp(prefix="dockerd-"))
+        path = f"{prefix}/usr/bin:{prefix}/usr/sbin:{os.environ['PATH']}:/usr/sbin"
+        self._env = {"PATH": path, "HOME": str(self.folder), "DOCKER_HOST": self.config["host"]}
+        (self.folder / "daemon.json").write_text("{}")
+        flags = [
+            f"--config-file={self.folder}/daemon.json",
+            f"--data-root={self.folder}/data",
+            f"--exec-root={self.folder}/exec",
+            f"--host={self.config['host']}",
+            "--default-ulimit=nofile=4096:4096",
+            "--iptables=false",
+            "--ip-forward=false",
+            "--log-level=error",
+            *([] if self._bridge else ["--bridge=none"]),
+        ]
+        unshare = ["unshare", "--mount", *(["--net"] if self._bridge else [])]
+        command = [*unshare, "sh", "-c", _ISOLATED, "sh", *flags]
+        self._server = subprocess.Popen(command, env=self._env)
+        try:
+            self.wait_listening(self._server)
+            self.import_busybox()
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        try:
+            if containers := self("ps", "--all", "--quiet").split():
+                self("rm", "--force", *containers)
+        finally:
+            self._stop()
+
+    def __call__(self, *arguments, **options):
+        return run("docker", *arguments, env=self._env, **options)
+
+    def _stop(self):
+        self._server.terminate()
+        self._server.wait(60)
+        shutil.rmtree(self.folder)

@@ -1,0 +1,43 @@
+"""Programs from conda-forge, fetched once into the user's cache folder.
+
+`python -m tests.support.tools actionlint` prints the folder, for use from make.
+"""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "vknode" / "tools"
+
+
+def cached(name, fill):
+    """A folder that `fill(folder)` has filled, once among all processes."""
+    # It is filled in place and then marked, since conda writes the folder's path into programs.
+    folder, whole = CACHE / name, CACHE / name / ".whole"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not whole.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            fill(folder)
+            whole.touch()
+    return folder
+
+
+def tool_dir(*packages):
+    """The `bin` folder of an environment that holds `packages`."""
+
+    def fill(prefix):
+        command = [sys.executable, "-m", "vknode.local.fetch", prefix, *packages]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=600)
+        assert done.returncode == 0, f"cannot fetch {packages} from conda-forge: {done.stdout}"
+
+    return cached("+".join(sorted(packages)), fill) / "bin"
+
+
+if __name__ == "__main__":
+    print(tool_dir(*sys.argv[1:]))

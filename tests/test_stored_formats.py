@@ -1,0 +1,91 @@
+"""What each release has stored, byte for byte. A case may be added here, and never changed."""
+
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from vknode import Ended, FatalError
+from vknode.contract.run import parse_key, pod_stem
+from vknode.node.rivals import Rivals
+from vknode.pods.record import Record, Stage
+from vknode.providers.cluster.outbound import patch_for
+from vknode.providers.process.container import Container
+from vknode.providers.process.logs import read_log
+from vknode.state_folder import StateFolder
+
+OWNER = '{"version": 1, "cluster": "c", "node": "n", "provider": "p"}'
+
+
+def test_keys_of_version_1():
+    assert pod_stem("cluster", "node", "uid") == "vk1-a3b89e736b-17b788a70eeccbdc"
+    assert parse_key("vk1-a3b89e736b-17b788a70eeccbdc-3-1-4").container == (1, 4)
+
+
+def test_a_pods_record_of_version_1():
+    message = (
+        '{"version":1,"key":"k","attempt":2,"handle":"7","ran":1,"streak":2,"not_before":5,'
+        '"previous":""}'
+    )
+    held = {"type": "vknode/Run", "status": "True", "reason": "Started", "message": message}
+    record = Record.of({"status": {"conditions": [held]}})
+    assert record == Record(Stage.STARTED, 2, "7", 1, 2, 5, "")
+    assert record.condition("k") == held
+
+
+def test_a_leases_rank_of_version_1():
+    annotations = {"vknode/agent": '{"version": 1, "rank": 9000000000000000}'}
+    lease = {"metadata": {"annotations": annotations}, "spec": {"renewTime": "then"}}
+    rivals = Rivals("n")
+    rivals.inspect(lease)
+    ours = rivals.signed(lease)["metadata"]["annotations"]["vknode/agent"]
+    assert json.loads(ours) == {"version": 1, "rank": 9000000000000001}
+
+
+def test_a_state_folder_of_version_1(tmp_path):
+    (tmp_path / "owner.json").write_text(OWNER)
+    folder = StateFolder(tmp_path, cluster="c", node="n", provider="p")
+    assert folder.claim() == tmp_path
+    folder.release()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "cause"),
+    [
+        (OWNER.replace('"c"', '"other"'), "another cluster, other"),
+        (OWNER.replace('"p"', '"other"'), "another provider, other"),
+        (OWNER.replace("1", "2"), "a later release"),
+        (OWNER[:9], "owner.json cannot be read"),
+    ],
+)
+def test_a_state_folder_that_is_not_ours_is_refused_and_left_as_it_is(tmp_path, theirs, cause):
+    (tmp_path / "owner.json").write_text(theirs)
+    with pytest.raises(FatalError, match=f"{cause}.*--state-dir"):
+        StateFolder(tmp_path, cluster="c", node="n", provider="p").claim()
+    assert [each.read_text() for each in tmp_path.iterdir()] == [theirs]
+
+
+@pytest.mark.real_time
+async def test_a_process_folder_of_version_1(tmp_path):
+    (tmp_path / "status.json").write_text(
+        '{"version": 1, "shim": 10, "started_at": 1.0, "pid": 11, "spawned_at": 1.5,'
+        ' "exit_code": 7, "finished_at": 3.0}'
+    )
+    (tmp_path / "log.4").write_bytes(bytes.fromhex("0000000077359400 02 00000003") + b"hi\n")
+    began, wrote, ended = (datetime.fromtimestamp(each, UTC) for each in (1, 2, 3))
+    container = Container(tmp_path)
+    assert container.state() == Ended(
+        exit_code=7, started_at=began, finished_at=ended, handle=tmp_path.name
+    )
+    ((stream, chunk),) = [each async for each in read_log(container, follow=False)]
+    assert (stream, chunk.data, chunk.time) == (2, b"hi\n", wrote)
+
+
+def test_a_remote_pods_images_of_version_1():
+    def wanting(image):
+        spec = {"containers": [{"name": "main", "image": image}]}
+        return {"metadata": {"labels": {}, "annotations": {}}, "spec": spec}
+
+    held = {"metadata": {"uid": "u", "annotations": {"vknode/images": '{"main": "old"}'}}}
+    assert patch_for(held, wanting("old")) is None
+    assert patch_for(held, wanting("new"))["spec"] == wanting("new")["spec"]

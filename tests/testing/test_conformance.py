@@ -1,0 +1,136 @@
+"""The suite catches providers that are broken on purpose, and says how."""
+
+import asyncio
+import time
+
+import pytest
+
+from vknode import Ended, Gone, LogChunk, Provider, Run, Running, Stats
+from vknode.testing import Conformance
+
+
+class Sound(Provider):
+    runs = None
+
+    def name(self, run):
+        return run.key
+
+    async def start(self, run, pod):
+        ends = "exit 7" in pod.containers[0].command
+        self.runs[self.name(run)] = Ended(exit_code=7) if ends else Running(handle="job")
+        return self.runs[self.name(run)]
+
+    async def observe(self, runs):
+        return {run.key: self.runs.get(self.name(run), Gone()) for run in runs}
+
+    async def stop(self, run, grace):
+        self.runs.pop(self.name(run), None)
+
+    async def discover(self):
+        return [Run(key=key) for key in self.runs]
+
+
+class StopsOnce(Sound):
+    async def stop(self, run, grace):
+        del self.runs[run.key]
+
+
+class NeverGone(Sound):
+    async def observe(self, runs):
+        return {run.key: self.runs[run.key] for run in runs if run.key in self.runs}
+
+
+class StartsLate(Sound):
+    async def start(self, run, pod):
+        asyncio.get_running_loop().call_later(0.05, self.runs.setdefault, run.key, Running())
+        return Running()
+
+
+class NamesByPod(Sound):
+    def name(self, run):
+        return run.manifest["metadata"]["name"]
+
+
+class Forgets(Sound):
+    def __init__(self, context):
+        super().__init__(context)
+        self.runs = {}
+
+
+class NeedsItsHandle(Sound):
+    async def observe(self, runs):
+        return await super().observe([run for run in runs if run.handle])
+
+
+class NeedsAManifest(Sound):
+    def name(self, run):
+        return run.manifest["metadata"] and run.key
+
+
+class Blocks(Sound):
+    async def start(self, run, pod):
+        time.sleep(2)  # noqa: ASYNC251
+        return await super().start(run, pod)
+
+
+class AlwaysSucceeds(Sound):
+    async def observe(self, runs):
+        return {run.key: Ended(exit_code=0) for run in runs}
+
+
+class Careless(Sound):
+    async def logs(self, run, options):
+        yield LogChunk(data="hello\n")
+
+    async def exec(self, run, command, streams):
+        return 0
+
+    async def attach(self, run, streams):
+        pass
+
+    async def port_forward(self, run, port):
+        return None
+
+    async def stats(self, node, runs):
+        return Stats()
+
+    async def describe_node(self, name):
+        return {}
+
+    async def update(self, run, pod):
+        self.runs.clear()
+
+
+def run(provider, word, folder):
+    suite = Conformance()
+    suite.provider, suite.timeout = type("Fresh", (provider,), {"runs": {}}), 0.5
+    (name,) = (each for each in dir(suite) if each.startswith("test_") and word in each)
+    getattr(suite, name)(folder)
+
+
+@pytest.mark.parametrize(
+    ("provider", "test", "words"),
+    [
+        (StopsOnce, "repeated", "stop must accept .* KeyError"),
+        (NeverGone, "unknown_key", "must be Gone.* nothing for it"),
+        (StartsLate, "right_after", "must not come up"),
+        (NamesByPod, "same_name", "name things by run.key"),
+        (Forgets, "adopts", "a new instance must find it"),
+        (NeedsItsHandle, "adopts", "by its key alone"),
+        (NeedsAManifest, "orphan", "stop must accept"),
+        (Blocks, "exit_code", "(?s)blocked the event loop.*time.sleep"),
+        (AlwaysSucceeds, "exit_code", "not with 0"),
+        (Careless, "logs", "LogChunks of bytes"),
+        (Careless, "exec", "exec must keep"),
+        (Careless, "attach", "attach must join"),
+        (Careless, "port_forward", "must return a ByteStream"),
+        (Careless, "stats", "stats must give usage"),
+        (Careless, "describe_node", "must return a NodeDescription"),
+        (Careless, "update", "must leave the run running"),
+    ],
+)
+def test_a_fault_is_named(provider, test, words, tmp_path):
+    if provider is not Careless:
+        run(Sound, test, tmp_path)
+    with pytest.raises(AssertionError, match=words):
+        run(provider, test, tmp_path)
