@@ -61,8 +61,9 @@ class Report:
             cpu = CounterMetricFamily(f"{level}_cpu_usage_seconds", "CPU time.", labels=names)
             memory = GaugeMetricFamily(f"{level}_memory_working_set_bytes", "Now.", labels=names)
             for labels, usage in samples:
-                cpu.add_metric(labels, usage.cpu_seconds, timestamp=now)
-                memory.add_metric(labels, usage.memory_bytes, now)
+                # To metrics-server a zero means unmeasured, and it drops that whole pod or node.
+                cpu.add_metric(labels, max(usage.cpu_seconds, 1e-6), timestamp=now)
+                memory.add_metric(labels, max(usage.memory_bytes, 1), now)
             yield from (cpu, memory)
         yield starts
 
