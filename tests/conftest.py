@@ -1,6 +1,8 @@
 """Async tests run in virtual time unless marked `real_time`. Cluster tests are plain functions."""
 
+import base64
 import os
+import socket
 import uuid
 from datetime import UTC, datetime, timedelta
 
@@ -19,6 +21,8 @@ from tests.support.proxy import Proxy
 from tests.support.space import Space
 from vknode import clock
 from vknode.settings.sources import GO_SPELLINGS
+
+WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -122,6 +126,34 @@ def proxy(node_kubeconfig, tmp_path):
     """A faulty path to the API server, with a kubeconfig that takes it."""
     with Proxy(node_kubeconfig, tmp_path / "proxied") as proxy:
         yield proxy
+
+
+@pytest.fixture
+def hold_up(control_plane, api, name):
+    """Makes updates of a resource hang, for objects with our node's hostname label."""
+
+    def hold_up(resource):
+        authority = (control_plane.kubeconfig.parent / "ca.crt").read_bytes()
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"]}
+        webhook = {
+            "name": "mute.example.com",
+            "clientConfig": {
+                "url": f"https://127.0.0.1:{mute.getsockname()[1]}",
+                "caBundle": base64.b64encode(authority).decode(),
+            },
+            "objectSelector": {"matchLabels": {"kubernetes.io/hostname": name}},
+            "rules": [rule | {"resources": [resource]}],
+            "timeoutSeconds": 30,
+            "sideEffects": "None",
+            "admissionReviewVersions": ["v1"],
+        }
+        api.create(WEBHOOKS, {"metadata": {"name": name}, "webhooks": [webhook]})
+        return mute
+
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        mute.settimeout(30)
+        yield hold_up
+        api.delete(f"{WEBHOOKS}/{name}")
 
 
 @pytest.fixture

@@ -36,8 +36,11 @@ def test_each_missing_right_is_named(control_plane, api, name, doctor):
     api.grant(
         name, [{"apiGroups": [""], "resources": ["services", "pods"], "verbs": ["get", "list"]}]
     )
-    code, failures = doctor(kubeconfig=control_plane.kubeconfig_for(name))
+    code, failures = doctor(
+        kubeconfig=control_plane.kubeconfig_for(name), rotate_server_certificates=True
+    )
     assert code == 1
+    assert "cannot create, get certificatesigningrequests" in failures
     assert f"{name} cannot watch pods" in failures
     assert "cannot get, create, update leases.coordination.k8s.io in kube-node-lease" in failures
     assert "deploy/base/rbac.yaml" in failures

@@ -81,4 +81,5 @@ def test_the_fleet_overlay_gives_each_replica_its_own_node_names(cluster):
     assert not cluster.api.get("/apis/apps/v1/namespaces/vknode/deployments")["items"]
     container = cluster.agent_pods()[0]["spec"]["containers"][0]
     assert "--nodes=1000" in container["args"]
-    assert container["env"][-1]["valueFrom"]["fieldRef"]["fieldPath"] == "metadata.name"
+    sources = {each["name"]: each.get("valueFrom") for each in container["env"]}
+    assert sources["VKNODE_NODE_NAME"]["fieldRef"]["fieldPath"] == "metadata.name"

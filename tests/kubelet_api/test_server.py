@@ -1,9 +1,11 @@
 """The kubelet port itself, with the mock behind it."""
 
+import base64
 import json
 import socket
 import ssl
 import time
+from datetime import timedelta
 
 import anyio
 import pytest
@@ -199,6 +201,26 @@ async def test_a_request_that_is_approved_but_never_signed_is_explained(logs):
         await csr.keep_signed(Client(), "n", ["127.0.0.1"], None)
     (line,) = logs.named("certificate.unsigned")
     assert "--tls-cert-file" in line["hint"]
+
+
+async def test_a_certificate_is_renewed_at_70_percent_of_its_life():
+    signed, times = pki.issue("n", lifetime=timedelta(hours=100)).certificate_pem, []
+
+    class Client:
+        async def create(self, *_):
+            return {"metadata": {"name": "r"}, "status": {"certificate": base64.b64encode(signed)}}
+
+    with anyio.move_on_after(100 * 3600):
+        await csr.keep_signed(
+            Client(), "n", ["127.0.0.1"], lambda _: times.append(anyio.current_time())
+        )
+    assert [round(each / 3600) for each in times] == [0, 70]
+
+
+def test_a_client_that_begins_no_handshake_is_hung_up_on(serve, monkeypatch):
+    monkeypatch.setattr(server, "_TLS_HANDSHAKE_TIMEOUT", 0.2)
+    with socket.create_connection(("127.0.0.1", serve()), timeout=30) as silent:
+        assert silent.recv(1) == b""
 
 
 def test_a_port_in_use_is_named_and_loopback_draws_a_warning(start_agent, logs):

@@ -1,6 +1,6 @@
 """Exec, attach and port-forward at the kubelet port, with a provider that echoes."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 import aiohttp
 import anyio
@@ -40,6 +40,22 @@ async def test_port_forward_over_websocket_has_data_and_errors_for_each_port(ser
         2: b"\2\1",
         3: b"\2\1cannot forward to port 258: only 7 echoes",
     }
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize(("size", "echoed"), [(2**20 - 10, True), (2**20 + 10, False)])
+async def test_a_websocket_message_past_the_limit_ends_the_connection(serve, name, size, echoed):
+    client, received = serve(), b""
+    url = f"wss://127.0.0.1:{client.port}/exec/{name}/p/main?command=echo&input=1&output=1"
+    with anyio.fail_after(30), suppress(ConnectionError):
+        async with (
+            aiohttp.ClientSession() as session,
+            session.ws_connect(url, protocols=["v4.channel.k8s.io"], ssl=client.tls) as socket,
+        ):
+            await socket.send_bytes(b"\0" + b"x" * size)
+            async for message in socket:
+                received += message.data if message.type is aiohttp.WSMsgType.BINARY else b""
+    assert (b"xxx" in received) == echoed
 
 
 def test_an_exec_in_which_nothing_passes_is_ended_with_the_reason(serve, control_plane, name):

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import anyio
 import pytest
 
-from tests.support.agents import http_get, run_vknode
+from tests.support.agents import http_get, metric, run_vknode
 from tests.support.api import audit, condition, seconds
 from tests.support.batch import Scheduler
 from tests.support.proxy import Proxy
@@ -74,13 +74,14 @@ def test_a_standby_takes_over_and_nothing_is_created_twice(
     second = candidate("b", node_ip="127.0.0.3", metrics_addr="127.0.0.1:0")
     port = second.wait_logged("health.listening")["port"]
     until(lambda: http_get(port, "/readyz")[0] == 200, "the standby to be ready")
-    assert writes("b") == []
+    assert (writes("b"), metric(port, "vknode_leader")) == ([], 0)
     assert "vknode_provider_call_duration_seconds_count" not in http_get(port, "/metrics")[1]
 
     first.send_signal(number)
     second.wait_logged("election.won", timeout=limit)
     space.run("after", restartPolicy="Never")
     space.wait_ready("after")
+    assert metric(port, "vknode_leader") == 1
     until(
         lambda: api.node(space.name)["status"]["addresses"][0]["address"] == "127.0.0.3", "its IP"
     )

@@ -1,7 +1,5 @@
 """The lease on a real API server, at rest and through faults."""
 
-import base64
-import socket
 import time
 from itertools import pairwise
 
@@ -14,7 +12,6 @@ from tests.support.waiting import until
 from vknode.testing import ControlPlane
 
 FAST = {"lease_duration": "2s", "ping_interval": "100ms", "ping_timeout": "100ms"}
-WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
 
 
 def assert_keeps_pace(api, name):
@@ -73,40 +70,25 @@ def test_lease_renews_while_ping_hangs_and_the_node_says_why(api, name, start_ag
     assert_keeps_pace(api, name)
 
 
-def test_lease_renews_while_status_writes_hang(control_plane, api, name, start_agent, logs):
+def test_lease_renews_while_status_writes_hang(api, name, start_agent, hold_up, logs):
     start_agent(**FAST, status_interval="500ms")
     api.wait_ready(name)
-    with socket.create_server(("127.0.0.1", 0)) as mute:
-        authority = (control_plane.kubeconfig.parent / "ca.crt").read_bytes()
-        webhook = {
-            "name": "mute.example.com",
-            "clientConfig": {
-                "url": f"https://127.0.0.1:{mute.getsockname()[1]}",
-                "caBundle": base64.b64encode(authority).decode(),
-            },
-            "objectSelector": {"matchLabels": {"kubernetes.io/hostname": name}},
-            "rules": [
-                {
-                    "apiGroups": [""],
-                    "apiVersions": ["v1"],
-                    "operations": ["UPDATE"],
-                    "resources": ["nodes/status"],
-                }
-            ],
-            "timeoutSeconds": 30,
-            "sideEffects": "None",
-            "admissionReviewVersions": ["v1"],
-        }
-        api.create(WEBHOOKS, {"metadata": {"name": name}, "webhooks": [webhook]})
-        try:
-            mute.settimeout(30)
-            with mute.accept()[0]:  # a status write is now held up
-                heartbeat = condition(api.node(name))["lastHeartbeatTime"]
-                assert_keeps_pace(api, name)
-                assert condition(api.node(name))["lastHeartbeatTime"] == heartbeat
-        finally:
-            api.delete(f"{WEBHOOKS}/{name}")
+    with hold_up("nodes/status").accept()[0]:  # a status write is now held up
+        heartbeat = condition(api.node(name))["lastHeartbeatTime"]
+        assert_keeps_pace(api, name)
+        assert condition(api.node(name))["lastHeartbeatTime"] == heartbeat
     assert logs.named("lease.renew_failed") == []
+
+
+def test_lease_renews_while_pod_writes_fill_every_other_connection(
+    api, name, space, start_agent, hold_up
+):
+    mute = hold_up("pods/status")
+    for number in range(40):
+        space.run(f"p{number}", {"labels": {"kubernetes.io/hostname": name}})
+    start_agent(**FAST, pod_sync_workers=40)
+    with mute.accept()[0]:
+        api.renewals(name, 6, timeout=8)  # a held write keeps its connection for 10 s
 
 
 def test_lease_and_watch_resume_after_connections_go_silent(api, name, start_agent, proxy):

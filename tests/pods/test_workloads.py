@@ -142,6 +142,16 @@ def test_a_start_delay_shows_and_a_bad_annotation_is_named(space, start_agent):
     space.wait_ready("slow")
 
 
+def test_the_mock_passes_probes_and_hooks_without_running_them(space, start_agent):
+    failing = {"exec": {"command": ["false"]}}
+    hooks = dict.fromkeys(("postStart", "preStop"), failing)
+    start_agent()
+    space.run(containers=[container(startupProbe=failing, readinessProbe=failing, lifecycle=hooks)])
+    space.wait_ready()
+    space.delete()
+    space.wait_gone()
+
+
 def test_a_daemonset_that_tolerates_everything_waits_with_one_event(space, start_agent):
     start_agent(full_resync_period="100ms")
     space.workload("daemonsets", "blanket", {"tolerations": [{"operator": "Exists"}]})

@@ -13,8 +13,10 @@ from tests.support.space import Space, container, status_of, terminated, waiting
 from tests.support.tools import tool_dir
 from tests.support.waiting import until
 from vknode import Running
+from vknode.pods.resolve.inputs import plain_pod
 from vknode.providers.cluster import ClusterProvider
 from vknode.providers.cluster.inbound import state_of
+from vknode.providers.cluster.outbound import remote_pod
 from vknode.providers.cluster.remote import Remote
 from vknode.testing import Conformance, ControlPlane
 
@@ -235,6 +237,16 @@ def test_an_outage_there_and_a_restart_here_lose_nothing(space, there, remote, a
     until(lambda: base64.b64decode(there("secrets")["s"]["data"]["KEY"]) == b"new", "the edit")
     assert there("secrets")["s"]["metadata"]["uid"] == copy["metadata"]["uid"]
     assert status_of(space.wait_ready()) == status_of(before)
+
+
+def test_placement_stays_here_and_pull_secrets_go_along():
+    placement = {"nodeName": "n", "nodeSelector": {"a": "b"}, "affinity": {"nodeAffinity": {}}}
+    placement |= {"priority": 9, "priorityClassName": "high"}
+    spec = {"containers": [container()], "imagePullSecrets": [{"name": "pull"}], **placement}
+    pod = plain_pod({"metadata": {"namespace": "ns", "name": "p", "uid": "u"}, "spec": spec})
+    sent, copies = remote_pod(pod, "key", "there", ("owner", "us"), {})
+    assert spec.keys() - sent["spec"].keys() == placement.keys()
+    assert [(copy.namespace, copy.name) for copy in copies] == [("there", "pull")]
 
 
 def test_a_pod_on_a_dead_remote_node_is_unready_and_then_pre_empted():

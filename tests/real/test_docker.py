@@ -72,6 +72,15 @@ def test_limits_and_capabilities_hold(docker):
     assert docker.logs("-c", "main").split() == ["CapEff:", "0" * 16]
 
 
+def test_an_allowed_capability_is_added_and_a_gpu_is_refused(docker):
+    docker.start(allowedCapabilities="NET_BIND_SERVICE")
+    docker.run(docker.idler(resources={"limits": {"nvidia.com/gpu": 1}}), name="gpu")
+    assert "nvidia.com/gpu" in waiting(docker.space.wait_reason("Refused", "gpu"))["message"]
+    only = {"capabilities": {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]}}
+    shown = docker.output(docker.sh("grep CapEff /proc/1/status", securityContext=only))
+    assert int(shown.split()[1], 16) == 1 << 10
+
+
 def test_a_pods_containers_share_a_network_of_their_own(docker):
     docker.start(network="none")
     for name in ("p", "q"):

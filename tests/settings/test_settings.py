@@ -105,6 +105,20 @@ def test_election_refuses_to_delete_the_node():
         Settings(leader_elect=True, delete_node_on_exit=True)
 
 
+@pytest.mark.parametrize(
+    ("settings", "other"),
+    [
+        ({"nodes": 100, "node_name": "n" * 61}, "--node-name"),
+        ({"provider_id": "x://1", "nodes": 2}, "--nodes"),
+        ({"tls_cert_file": "crt"}, "--tls-private-key-file"),
+        ({"rotate_server_certificates": True, "tls_cert_file": "crt"}, "--rotate-server"),
+    ],
+)
+def test_settings_that_clash_are_refused(settings, other):
+    with pytest.raises(ConfigError, match=other):
+        Settings(**settings)
+
+
 def test_a_mistyped_flag_gets_a_suggestion():
     with pytest.raises(ConfigError, match="is it --node-name"):
         from_flags("--node-nmae=a")
