@@ -7,12 +7,12 @@ import pytest
 
 from vknode import Ended, FatalError
 from vknode.contract.run import parse_key, pod_stem
-from vknode.node.rivals import Rivals
+from vknode.node.duplicates import DuplicateAgentDetector
 from vknode.pods.record import Record, Stage
 from vknode.providers.cluster.outbound import patch_for
 from vknode.providers.process.container import Container
 from vknode.providers.process.logs import read_log
-from vknode.state_folder import StateFolder
+from vknode.state_directory import StateDirectory
 
 OWNER = '{"version": 1, "cluster": "c", "node": "n", "provider": "p"}'
 
@@ -36,15 +36,15 @@ def test_a_pods_record_of_version_1():
 def test_a_leases_rank_of_version_1():
     annotations = {"vknode/agent": '{"version": 1, "rank": 9000000000000000}'}
     lease = {"metadata": {"annotations": annotations}, "spec": {"renewTime": "then"}}
-    rivals = Rivals("n")
-    rivals.inspect(lease)
-    ours = rivals.signed(lease)["metadata"]["annotations"]["vknode/agent"]
+    detector = DuplicateAgentDetector("n")
+    detector.inspect(lease)
+    ours = detector.signed(lease)["metadata"]["annotations"]["vknode/agent"]
     assert json.loads(ours) == {"version": 1, "rank": 9000000000000001}
 
 
-def test_a_state_folder_of_version_1(tmp_path):
+def test_a_state_directory_of_version_1(tmp_path):
     (tmp_path / "owner.json").write_text(OWNER)
-    folder = StateFolder(tmp_path, cluster="c", node="n", provider="p")
+    folder = StateDirectory(tmp_path, cluster="c", node="n", provider="p")
     assert folder.claim() == tmp_path
     folder.release()
 
@@ -58,10 +58,10 @@ def test_a_state_folder_of_version_1(tmp_path):
         (OWNER[:9], "owner.json cannot be read"),
     ],
 )
-def test_a_state_folder_that_is_not_ours_is_refused_and_left_as_it_is(tmp_path, theirs, cause):
+def test_a_state_directory_that_is_not_ours_is_refused_and_left_as_it_is(tmp_path, theirs, cause):
     (tmp_path / "owner.json").write_text(theirs)
     with pytest.raises(FatalError, match=f"{cause}.*--state-dir"):
-        StateFolder(tmp_path, cluster="c", node="n", provider="p").claim()
+        StateDirectory(tmp_path, cluster="c", node="n", provider="p").claim()
     assert [each.read_text() for each in tmp_path.iterdir()] == [theirs]
 
 

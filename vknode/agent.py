@@ -6,7 +6,6 @@ from socket import socket
 import anyio
 import structlog
 
-from vknode.backend import Backend
 from vknode.concurrency.supervise import supervise
 from vknode.contract.provider import BaseProvider
 from vknode.errors import FatalError, ungrouped
@@ -19,11 +18,12 @@ from vknode.node.nodes import Nodes
 from vknode.plan import Plan, make_plan
 from vknode.pods.clearing import clear
 from vknode.pods.pods import Pods
+from vknode.provider_client import ProviderClient
 from vknode.settings.model import Settings
+from vknode.telemetry.failures import FailureLog
 from vknode.telemetry.health import health_server
 from vknode.telemetry.logs import configure_logs
 from vknode.telemetry.metrics import LEADER
-from vknode.telemetry.trouble import Trouble
 from vknode.telemetry.watchdog import watch_event_loop
 
 log = structlog.get_logger()
@@ -54,7 +54,7 @@ class Agent:
         """`local` says that the API server is known to run on this very host."""
         self._plan = plan
         self._local = local
-        self._contact = Trouble("cluster.connect")
+        self._contact = FailureLog("cluster.connect")
         self._election: Election | None = None
         self._nodes: Nodes | None = None
         self._cluster: Cluster | None = None
@@ -102,7 +102,9 @@ class Agent:
     async def end_workloads(self, timeout: float) -> None:
         """For a throwaway cluster, once `run` has ended."""
         if cluster := self._cluster:
-            await clear(Backend(self._plan.provider, cluster.uid, cluster.our_addresses), timeout)
+            await clear(
+                ProviderClient(self._plan.provider, cluster.uid, cluster.our_addresses), timeout
+            )
 
     async def _work(self, connection: Connection, cluster: Cluster) -> None:
         with self._plan.bind(cluster) as (sockets, port):
@@ -112,18 +114,18 @@ class Agent:
         self, connection: Connection, cluster: Cluster, sockets: list[socket], port: int
     ) -> None:
         plan, client = self._plan, connection.requests
-        backend = Backend(plan.provider, cluster.uid, cluster.our_addresses)
+        provider = ProviderClient(plan.provider, cluster.uid, cluster.our_addresses)
         recorder, options = Recorder(client), plan.node_options(cluster, port)
-        nodes = self._nodes = Nodes(connection, recorder, backend, options, plan.timing)
-        pods = Pods(connection, recorder, backend, nodes.find, plan.pod_options(options))
+        nodes = self._nodes = Nodes(connection, recorder, provider, options, plan.timing)
+        pods = Pods(connection, recorder, provider, nodes.find, plan.pod_options(options))
         try:
             LEADER.set(1)
-            async with backend.running(), anyio.create_task_group() as tasks:
+            async with provider.running(), anyio.create_task_group() as tasks:
                 tasks.start_soon(supervise, "events", recorder.run)
                 await tasks.start(nodes.run)
                 tasks.start_soon(pods.run)
                 await serve_kubelet_api(
-                    sockets, plan.server_options(cluster), client, backend, pods
+                    sockets, plan.server_options(cluster), client, provider, pods
                 )
         except anyio.get_cancelled_exc_class():
             if plan.settings.delete_node_on_exit:

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from socket import socket
 
-from vknode.backend import ProviderSpec
 from vknode.contract.provider import BaseProvider
 from vknode.errors import ConfigError
 from vknode.kube.cluster import Cluster
 from vknode.kube.kubeconfig import Target, find_target
 from vknode.kubelet_api.server import ServerOptions, bind
 from vknode.kubelet_api.tls import TlsOptions
+from vknode.node.controller import NodeTiming
+from vknode.node.desired import NodeOptions
 from vknode.node.election import ElectionTiming, LeaderLease
-from vknode.node.keeper import NodeTiming
 from vknode.node.lease import LeaseTiming
-from vknode.node.wanted import NodeOptions
 from vknode.pods.tools import PodOptions
+from vknode.provider_client import ProviderSpec
 from vknode.providers.loading import check_provider, find_provider, provider_config, provider_name
 from vknode.settings.model import Settings
 

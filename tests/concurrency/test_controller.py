@@ -79,9 +79,9 @@ async def test_errors_back_off_without_giving_up_and_any_other_outcome_resets_th
     assert len(logs.named("task.crashed")) == 1
 
 
-async def test_a_reconcile_that_is_off_duty_keeps_its_key_but_not_its_worker():
+async def test_a_reconcile_that_is_release_worker_keeps_its_key_but_not_its_worker():
     async def reconcile(controller, key):
-        async with controller.off_duty():
+        async with controller.release_worker():
             return await slow(controller, key)
 
     async with running(reconcile, workers=1) as (queue, turns):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import anyio
 from aiohttp import web
 
-from vknode.kubelet_api.auth import Gate
+from vknode.kubelet_api.auth import Authorizer
 
 
 async def test_a_flood_of_tokens_is_turned_away_and_holds_up_no_known_caller():
@@ -21,7 +21,7 @@ async def test_a_flood_of_tokens_is_turned_away_and_holds_up_no_known_caller():
         except web.HTTPException as refusal:
             codes[refusal.status] += 1
 
-    gate, codes = Gate(SlowServer(), nodes=1), Counter()
+    gate, codes = Authorizer(SlowServer(), nodes=1), Counter()
     await call("good")
     async with anyio.create_task_group() as tasks:
         for number in range(100):

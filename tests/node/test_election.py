@@ -14,7 +14,7 @@ from tests.support.proxy import Proxy
 from tests.support.waiting import until
 from vknode import FatalError
 from vknode.concurrency.calls import Calls
-from vknode.concurrency.mandate import mandate
+from vknode.concurrency.leader_deadline import leader_deadline
 from vknode.testing import wait_for_leader
 
 FAST = {
@@ -155,7 +155,7 @@ async def test_no_call_begins_once_the_mandate_is_over_even_before_its_timer_fir
     async def call():
         called.append(anyio.current_time())
 
-    with mandate(10) as term:
+    with leader_deadline(10) as term:
         await Calls().call("lane", call, 5)
         term._deadline = 0  # as after a pause: the time has come, but the timer has not run
         await Calls().call("lane", call, 60)

@@ -9,14 +9,14 @@ from tests.support.api import audit
 from tests.support.kubelet import samples
 from tests.support.waiting import until
 from vknode import ConfigError, MockProvider
-from vknode.node.seat import Seat
+from vknode.node.schedule import RenewalSchedule
 
 
 @given(st.floats(0, 0.999), st.floats(0, 1e6), st.floats(0, 20))
 def test_a_turn_keeps_its_phase_and_is_never_much_late(phase, last, slack):
-    turn = Seat(phase).next_turn(last, 10, slack)
+    turn = RenewalSchedule(phase).next_turn(last, 10, slack)
     assert last - 1e-6 <= turn <= last + 10 + min(5, slack) + 1e-6
-    assert Seat(phase).next_turn(turn + 0.1, 10, slack) == pytest.approx(turn + 10)
+    assert RenewalSchedule(phase).next_turn(turn + 0.1, 10, slack) == pytest.approx(turn + 10)
 
 
 def test_a_fleet_shares_its_watches_and_port_and_spreads_its_renewals(

@@ -1,10 +1,10 @@
 import pytest
 
 from vknode import NodeDescription
-from vknode.backend import UNDECIDED, PingResult
 from vknode.node.describe import Undescribed
+from vknode.node.desired import NodeOptions, desired_node
 from vknode.node.patch import new_node, status_patch
-from vknode.node.wanted import NodeOptions, wanted_node
+from vknode.provider_client import UNDECIDED, PingResult
 
 OPTIONS = NodeOptions(
     port=10250,
@@ -25,13 +25,13 @@ HEALTHY = PingResult(True)
 
 
 def held(ping=HEALTHY):
-    node = new_node(wanted_node("n", OPTIONS, DESCRIPTION, ping), "then")
+    node = new_node(desired_node("n", OPTIONS, DESCRIPTION, ping), "then")
     node["metadata"]["uid"] = "u"
     return node
 
 
 def patch(node, description=DESCRIPTION, ping=HEALTHY, heartbeat=False, reachable=True):
-    wanted = wanted_node("n", OPTIONS, description, ping)
+    wanted = desired_node("n", OPTIONS, description, ping)
     return status_patch(node, wanted, "now", heartbeat=heartbeat, reachable=reachable)
 
 

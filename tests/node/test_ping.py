@@ -1,9 +1,9 @@
 import anyio
 
 from vknode import Broadcast
-from vknode.backend import UNDECIDED
 from vknode.concurrency.calls import Calls
 from vknode.node.ping import keep_pinging
+from vknode.provider_client import UNDECIDED
 
 
 async def verdicts(ping, seconds):

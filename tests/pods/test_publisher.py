@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 
 from vknode import Running
-from vknode.kube.cache import Cache
 from vknode.kube.connection import connect
 from vknode.kube.errors import Conflict, NotFound
 from vknode.kube.events import Recorder
+from vknode.kube.informer import Informer
 from vknode.kube.kubeconfig import find_target
 from vknode.pods.publisher import Publisher
 from vknode.pods.record import Record
@@ -23,7 +23,7 @@ async def test_neither_a_status_nor_a_delete_reaches_a_successor(control_plane, 
     pod = Tracked(old["metadata"]["uid"], "stem", space.name, old, Record())
     async with connect(partial(find_target, control_plane.kubeconfig, None)) as connection:
         client = connection.requests
-        cache = Cache(client, "/api/v1/pods", {}, lambda *_: None)
+        cache = Informer(client, "/api/v1/pods", {}, lambda *_: None)
         publisher = Publisher(client, cache, Recorder(client), "mock", [])
         with pytest.raises(NotFound):
             await publisher.publish(pod, Running())

@@ -1,7 +1,7 @@
 import pytest
 
+from vknode.providers.docker.admission import objections
 from vknode.providers.docker.images import image_path, matches
-from vknode.providers.docker.objections import objections
 from vknode.providers.docker.specs import sandbox_spec
 
 

@@ -62,7 +62,7 @@ def test_a_killed_shim_takes_its_processes_along_but_never_a_reused_pid(process)
             os.killpg(records[1]["pid"], 9)
 
 
-def test_a_state_folder_refuses_a_second_agent_and_another_node(process, spawn_agent):
+def test_a_state_directory_refuses_a_second_agent_and_another_node(process, spawn_agent):
     first = process.start()
     first.wait_logged("node.ready")
     settings = {"provider": "process", "state_dir": process.state, "node_name": "other"}

@@ -53,13 +53,13 @@ class Broadcast(Generic[T]):
             await self.wait(seen)
 
 
-class Bell(Broadcast[int]):
+class Notifier(Broadcast[int]):
     """A broadcast that says only that something has happened."""
 
     def __init__(self) -> None:
         super().__init__(0)
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         self.set(self.value + 1)
 
 

@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import anyio
 
-from vknode.concurrency import mandate
+from vknode.concurrency import leader_deadline
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -88,7 +88,7 @@ async def _run(function: Callable[[], Awaitable[T]], scope: anyio.CancelScope) -
     threads: set[Future[Any]] = set()
     _threads_of_call.set(threads)
     with scope:
-        await mandate.confirm()
+        await leader_deadline.confirm()
         return await function()
     await asyncio.gather(*map(asyncio.wrap_future, threads.copy()), return_exceptions=True)
     raise asyncio.CancelledError

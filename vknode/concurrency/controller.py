@@ -58,7 +58,7 @@ class Controller(Generic[K]):
                 tasks.start_soon(self._work, reconcile, key)
 
     @asynccontextmanager
-    async def off_duty(self) -> AsyncIterator[None]:
+    async def release_worker(self) -> AsyncIterator[None]:
         """Inside a reconcile: keep the key, but lend the worker to others during a long wait."""
         self._workers.release()
         try:

@@ -8,20 +8,20 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 
 from vknode import clock
-from vknode.backend import Backend, PingResult
 from vknode.contract.node import NodeDescription
-from vknode.doctor.rights import SECRET_RIGHTS, lacking, needed_rights
+from vknode.doctor.permissions import SECRET_RIGHTS, lacking, needed_rights
 from vknode.errors import FatalError, explain, ungrouped
 from vknode.kube.client import Client
 from vknode.kube.cluster import LOOPBACK_HINT, Cluster, identify
 from vknode.kube.connection import connect
 from vknode.kube.errors import ApiError, Conflict, NotFound
-from vknode.node.keeper import refuse_foreign
+from vknode.node.controller import refuse_foreign
+from vknode.node.desired import desired_node
 from vknode.node.lease import LEASES
 from vknode.node.patch import new_node
 from vknode.node.status import NODES
-from vknode.node.wanted import wanted_node
 from vknode.plan import Plan, make_plan
+from vknode.provider_client import PingResult, ProviderClient
 from vknode.settings.model import Settings
 from vknode.telemetry.health import health_server
 from vknode.values import timestamp
@@ -65,12 +65,12 @@ class _Examination:
             self._version(cluster)
             await self._ports(cluster)
             await self._namespaces()
-            plan.provider.state_folder(cluster.uid).check()
+            plan.provider.state_directory(cluster.uid).check()
             with TemporaryDirectory() as folder:  # so that the real one is neither made nor locked
                 spec = replace(plan.provider, state_dir=Path(folder))
-                backend = Backend(spec, cluster.uid, cluster.our_addresses)
-                await self._secrets(user, backend)
-                await self._registration(cluster, await self._provider(backend))
+                provider = ProviderClient(spec, cluster.uid, cluster.our_addresses)
+                await self._secrets(user, provider)
+                await self._registration(cluster, await self._provider(provider))
         except (ApiError, OSError) as error:
             fix = "mend any failure above; check --kubeconfig, --context and the network"
             self._report(Finding("FAIL", "connection", explain(error), fix))
@@ -108,11 +108,11 @@ class _Examination:
         if not missing:
             self._report(Finding("ok", "rights", "all that the agent needs"))
 
-    async def _secrets(self, user: str, backend: Backend) -> None:
-        provider = backend.provider
+    async def _secrets(self, user: str, provider: ProviderClient) -> None:
+        declared = provider.declared
         for right in () if _is_node(user) else SECRET_RIGHTS:
             if await lacking(self._client, right):
-                needed = provider.needs_files and provider.volume_kinds
+                needed = declared.needs_files and declared.volume_kinds
                 text = f"{user} cannot {right}, so pods that need that will wait"
                 fix = "add deploy/components/secrets, after reading docs/security.md"
                 self._report(Finding("FAIL" if needed else "warn", "rights", text, fix))
@@ -132,12 +132,12 @@ class _Examination:
                 fix = f"kubectl create namespace {namespace}" if absent else _GRANT
                 self._report(Finding("FAIL", "leases", str(error), fix))
 
-    async def _provider(self, backend: Backend) -> NodeDescription:
+    async def _provider(self, provider: ProviderClient) -> NodeDescription:
         try:
             with ungrouped():
-                async with backend.running():
-                    await backend.ping(self._plan.settings.ping_timeout)
-                    description = await backend.describe_node(self._node)
+                async with provider.running():
+                    await provider.ping(self._plan.settings.ping_timeout)
+                    description = await provider.describe_node(self._node)
         except Exception as error:
             fix = "check the back end and --provider-config"
             self._report(Finding("FAIL", "provider", explain(error), fix))
@@ -148,7 +148,7 @@ class _Examination:
     async def _registration(self, cluster: Cluster, description: NodeDescription) -> None:
         """A dry run meets the server's own admission, NodeRestriction included."""
         options = self._plan.node_options(cluster, self._plan.settings.kubelet_port)
-        wanted = wanted_node(self._node, options, description, PingResult(True))
+        wanted = desired_node(self._node, options, description, PingResult(True))
         try:
             held = await self._client.get(NODES, {"fieldSelector": f"metadata.name={self._node}"})
             for node in held["items"]:

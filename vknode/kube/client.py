@@ -11,8 +11,8 @@ import anyio
 from anyio.abc import TaskGroup
 from pydantic_core import from_json
 
-from vknode.concurrency import mandate
-from vknode.concurrency.broadcast import Bell, Broadcast
+from vknode.concurrency import leader_deadline
+from vknode.concurrency.broadcast import Broadcast, Notifier
 from vknode.errors import explain
 from vknode.kube.credentials import Credentials
 from vknode.kube.errors import ApiError, NotFound, refusal
@@ -32,7 +32,7 @@ class Client:
         self,
         server: str,
         credentials: Broadcast[Credentials],
-        rejections: Bell,
+        rejections: Notifier,
         tasks: TaskGroup,
         width: int,
         deadline: float,
@@ -180,7 +180,7 @@ class Client:
             raise refusal(response.status, content)
 
     async def _renewed(self, seen: int, timeout: float) -> bool:
-        self._rejections.ring()
+        self._rejections.notify()
         with suppress(TimeoutError):
             await self._credentials.wait(seen, timeout=timeout)
             return True
@@ -189,7 +189,7 @@ class Client:
     async def _send(
         self, verb: str, path: str, query: Mapping[str, object] | None, body: Object | None
     ) -> tuple[aiohttp.ClientResponse, bytes]:
-        await mandate.confirm()
+        await leader_deadline.confirm()
         headers = {"User-Agent": _USER_AGENT, **self._credentials.value.headers}
         if verb == "PATCH":
             headers["Content-Type"] = "application/strategic-merge-patch+json"

@@ -15,7 +15,7 @@ from vknode.kube.credentials import proxy_for
 from vknode.kube.errors import ApiError
 from vknode.kube.kubeconfig import Target
 from vknode.kube.objects import uid_of
-from vknode.telemetry.trouble import Trouble
+from vknode.telemetry.failures import FailureLog
 
 LOOPBACK_HINT = "logs and exec work only if the API server is on this host: else set --node-ip"
 
@@ -34,17 +34,17 @@ class Cluster:
 
 
 async def wait_for_cluster(
-    client: Client, target: Target, addresses: Sequence[str], trouble: Trouble
+    client: Client, target: Target, addresses: Sequence[str], failures: FailureLog
 ) -> Cluster:
     backoff = Backoff(0.2, 5)
     while True:
         try:
             cluster = await identify(client, target, addresses)
         except (ApiError, OSError) as error:
-            trouble.failed(f"{error}; waiting for the API server")
+            failures.failed(f"{error}; waiting for the API server")
             await anyio.sleep(backoff.delay())
         else:
-            trouble.succeeded()
+            failures.succeeded()
             return cluster
 
 

@@ -9,12 +9,12 @@ import anyio
 from anyio.abc import TaskGroup
 
 from vknode.concurrency.backoff import Backoff
-from vknode.concurrency.broadcast import Bell, Broadcast, Changes
+from vknode.concurrency.broadcast import Broadcast, Changes, Notifier
 from vknode.errors import ConfigError, explain, ungrouped
 from vknode.kube.client import Client
 from vknode.kube.credentials import Credentials, load_credentials
 from vknode.kube.kubeconfig import Target
-from vknode.telemetry.trouble import Trouble
+from vknode.telemetry.failures import FailureLog
 
 REQUEST_DEADLINE = 10.0
 _LEAST_RELOAD_INTERVAL = 1
@@ -53,7 +53,7 @@ async def connect(
         credentials = Broadcast(await load_credentials(target))
     except Exception as error:
         raise ConfigError(f"--context {target.context!r}: {explain(error)}") from error
-    rejections = Bell()
+    rejections = Notifier()
 
     def client(tasks: TaskGroup, width: int, deadline: float) -> Client:
         return Client(target.server, credentials, rejections, tasks, width, deadline)
@@ -85,11 +85,15 @@ async def _keep_fresh(
     first: Target,
     find_target: Callable[[], Target],
     credentials: Broadcast[Credentials],
-    rejections: Bell,
+    rejections: Notifier,
     connection: Connection,
 ) -> None:
     """Reload before expiry and after a 401. A failed reload leaves the old credentials in use."""
-    trouble, backoff, rejected = Trouble("credentials.reload"), Backoff(1, 60), Changes(rejections)
+    failures, backoff, rejected = (
+        FailureLog("credentials.reload"),
+        Backoff(1, 60),
+        Changes(rejections),
+    )
     delay = credentials.value.fresh_for
     while True:
         await rejected.wait(delay)
@@ -98,10 +102,10 @@ async def _keep_fresh(
                 raise ConfigError(f"context {first.context!r} now names another server")
             fresh = await load_credentials(target)
         except Exception as error:
-            trouble.failed(explain(error))
+            failures.failed(explain(error))
             delay = backoff.delay()
         else:
-            trouble.succeeded()
+            failures.succeeded()
             backoff.reset()
             delay, old = fresh.fresh_for, credentials.value
             credentials.set(fresh)

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 import anyio
 
 from vknode import clock
-from vknode.concurrency.broadcast import Bell, Changes
+from vknode.concurrency.broadcast import Changes, Notifier
 from vknode.kube.client import Client
 from vknode.kube.errors import ApiError, NotFound
 from vknode.kube.objects import Object
-from vknode.telemetry.trouble import Trouble
+from vknode.telemetry.failures import FailureLog
 from vknode.values import timestamp
 
 _QUEUE_LIMIT = 1000
@@ -56,7 +56,7 @@ class Recorder:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._queue: deque[Object] = deque()
-        self._queued = Bell()
+        self._queued = Notifier()
         self._histories: OrderedDict[Subject, _History] = OrderedDict()
 
     def record(self, subject: Subject, reason: str, message: str, *, warning: bool = False) -> None:
@@ -77,10 +77,10 @@ class Recorder:
         if len(history.events) > _BURST:
             del history.events[next(iter(history.events))]
         self._queue.append(event)
-        self._queued.ring()
+        self._queued.notify()
 
     async def run(self) -> None:
-        trouble, queued = Trouble("event.write"), Changes(self._queued)
+        failures, queued = FailureLog("event.write"), Changes(self._queued)
         while True:
             while not self._queue:
                 await queued.wait()
@@ -91,10 +91,10 @@ class Recorder:
                 await anyio.sleep(delay)
                 try:
                     await self._write(event)
-                    trouble.succeeded()
+                    failures.succeeded()
                     break
                 except ApiError as error:
-                    trouble.failed(str(error))
+                    failures.failed(str(error))
                     if 400 <= error.code < 500:
                         break
 

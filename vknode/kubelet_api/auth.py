@@ -37,7 +37,7 @@ class _Answers:
             self._held.popitem(last=False)
 
 
-class Gate:
+class Authorizer:
     """Its methods raise aiohttp's HTTP errors."""
 
     def __init__(self, client: Client, nodes: int) -> None:

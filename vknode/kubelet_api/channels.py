@@ -10,7 +10,7 @@ from collections import deque
 import anyio
 from anyio.abc import ByteStream
 
-from vknode.concurrency.broadcast import Bell, Changes
+from vknode.concurrency.broadcast import Changes, Notifier
 
 UNREAD_LIMIT = 1024 * 1024
 _PIECE = 64 * 1024
@@ -57,7 +57,7 @@ class Channel(ByteStream):
         self._link = link
         self._number = number
         self._pieces: deque[bytes] = deque()
-        self._arrivals = Bell()
+        self._arrivals = Notifier()
         self._ended = self._finished = False
         self.broken = anyio.Event()
         """Set when the peer has reset it."""
@@ -68,7 +68,7 @@ class Channel(ByteStream):
             self._link.active_at = anyio.current_time()
             self._link.count_unread(_cost(data))
         self._ended |= last
-        self._arrivals.ring()
+        self._arrivals.notify()
 
     async def receive(self, max_bytes: int = _PIECE) -> bytes:
         await anyio.lowlevel.checkpoint()

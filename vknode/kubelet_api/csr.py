@@ -12,7 +12,7 @@ from vknode.concurrency.backoff import Backoff
 from vknode.kube.client import Client
 from vknode.kube.errors import ApiError, NotFound
 from vknode.kube.objects import conditions_of, name_of
-from vknode.telemetry.trouble import Trouble
+from vknode.telemetry.failures import FailureLog
 
 log = structlog.get_logger()
 
@@ -29,17 +29,17 @@ class Refused(Exception):
 async def keep_signed(
     client: Client, node: str, addresses: Sequence[str], use: Callable[[tuple[bytes, bytes]], None]
 ) -> None:
-    trouble, backoff = Trouble("certificate.request"), Backoff(_LEAST_INTERVAL, 3600)
+    failures, backoff = FailureLog("certificate.request"), Backoff(_LEAST_INTERVAL, 3600)
     while True:
         key, request = pki.request(f"system:node:{node}", "system:nodes", addresses)
         try:
             chain = await _signed(client, node, request)
         except (ApiError, Refused) as error:
-            trouble.failed(str(error))
+            failures.failed(str(error))
             await anyio.sleep(backoff.delay())
             continue
         use((chain, key))
-        trouble.succeeded()
+        failures.succeeded()
         backoff.reset()
         expires = x509.load_pem_x509_certificates(chain)[0].not_valid_after_utc
         log.info("certificate.issued", expires=expires.isoformat())

@@ -10,15 +10,15 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from vknode import clock
-from vknode.backend import Backend
 from vknode.contract.pod import containers_of
 from vknode.contract.run import Run
 from vknode.kube.objects import Object, container_statuses_of
-from vknode.kubelet_api.auth import Gate
+from vknode.kubelet_api.auth import Authorizer
 from vknode.kubelet_api.commands import serve_command
 from vknode.kubelet_api.forwarding import serve_forwarding
 from vknode.kubelet_api.logs import LogQuery, send_log, shaped
 from vknode.kubelet_api.usage import Report, running_containers
+from vknode.provider_client import ProviderClient
 
 
 class Directory(Protocol):
@@ -29,13 +29,15 @@ class Directory(Protocol):
 
 
 class Routes:
-    def __init__(self, gate: Gate, backend: Backend, pods: Directory, idle_timeout: float) -> None:
-        self._gate = gate
-        self._backend = backend
+    def __init__(
+        self, authorizer: Authorizer, provider: ProviderClient, pods: Directory, idle_timeout: float
+    ) -> None:
+        self._authorizer = authorizer
+        self._provider = provider
         self._pods = pods
         self._idle_timeout = idle_timeout
-        self._first = backend.spec.node_names[0]
-        self._nodes = frozenset(backend.spec.node_names)
+        self._first = provider.spec.node_names[0]
+        self._nodes = frozenset(provider.spec.node_names)
 
     def table(self) -> list[web.RouteDef]:
         container = "{namespace}/{pod}/{container}"
@@ -95,46 +97,48 @@ class Routes:
         if earlier and (query.options.previous or waiting) and not by_back_end:
             run = replace(earlier, container=run.container)
             query = replace(query, options=replace(query.options, previous=False))
-        async with aclosing(shaped(partial(self._backend.logs, run), query)) as pieces:
+        async with aclosing(shaped(partial(self._provider.logs, run), query)) as pieces:
             return await send_log(request, pieces)
 
     async def _exec(self, request: web.Request) -> web.Response:
         run = await self._running(request)
         if not (command := request.query.getall("command", [])):
             raise web.HTTPBadRequest(text="there is no command")
-        await serve_command(request, partial(self._backend.exec, run, command), self._idle_timeout)
+        await serve_command(request, partial(self._provider.exec, run, command), self._idle_timeout)
         return web.Response()
 
     async def _attach(self, request: web.Request) -> web.Response:
         run = await self._running(request)
-        await serve_command(request, partial(self._backend.attach, run), self._idle_timeout)
+        await serve_command(request, partial(self._provider.attach, run), self._idle_timeout)
         return web.Response()
 
     async def _port_forward(self, request: web.Request) -> web.Response:
         run, _ = await self._pod(request, "create")
         if not running_containers([run]):  # or a pod that was refused would be a way in
             raise web.HTTPBadRequest(text="the pod has no running container")
-        connect = partial(self._backend.port_forward, run)
+        connect = partial(self._provider.port_forward, run)
         await serve_forwarding(request, connect, self._idle_timeout)
         return web.Response()
 
     async def _report(self, request: web.Request, subresource: str) -> Report:
         node = await self._node(request, subresource)
         containers = running_containers(self._pods.runs_on(node))
-        return Report(node, containers, await self._backend.stats(node, containers), clock.now())
+        return Report(node, containers, await self._provider.stats(node, containers), clock.now())
 
     async def _node(self, request: web.Request, *subresources: str) -> str:
         node = request.match_info.get("node", self._first)
-        caller = await self._gate.authenticate(request)
-        await self._gate.authorize(caller, "get", node, subresources)
+        caller = await self._authorizer.authenticate(request)
+        await self._authorizer.authorize(caller, "get", node, subresources)
         if node not in self._nodes:
             raise web.HTTPNotFound(text="this agent has no such node")
         return node
 
     async def _pod(self, request: web.Request, verb: str) -> tuple[Run, Run | None]:
-        caller, path = await self._gate.authenticate(request), request.match_info
+        caller, path = await self._authorizer.authenticate(request), request.match_info
         found = self._pods.find(path["namespace"], path["pod"])
-        await self._gate.authorize(caller, verb, found[0].node if found else self._first, ["proxy"])
+        await self._authorizer.authorize(
+            caller, verb, found[0].node if found else self._first, ["proxy"]
+        )
         if not found:
             raise web.HTTPNotFound(text=f"pod {path['pod']!r} is not on this node")
         run = replace(found[0], container=path.get("container", ""))

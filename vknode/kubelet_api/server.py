@@ -14,14 +14,14 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from vknode.backend import Backend, Unsupported
 from vknode.concurrency.supervise import supervise
 from vknode.errors import FatalError, explain
 from vknode.kube.client import Client
-from vknode.kubelet_api.auth import Gate
+from vknode.kubelet_api.auth import Authorizer
 from vknode.kubelet_api.csr import keep_signed
 from vknode.kubelet_api.routes import Directory, Routes
 from vknode.kubelet_api.tls import Tls, TlsOptions
+from vknode.provider_client import ProviderClient, Unsupported
 
 log = structlog.get_logger()
 
@@ -64,15 +64,15 @@ async def serve_kubelet_api(
     sockets: Sequence[socket.socket],
     options: ServerOptions,
     client: Client,
-    backend: Backend,
+    provider: ProviderClient,
     pods: Directory,
 ) -> None:
-    node = backend.spec.node_names[0]
+    node = provider.spec.node_names[0]
     tls = Tls(options.tls, node, options.addresses)
     handlers: set[asyncio.Task[Any]] = set()
     app = web.Application(middlewares=[web.middleware(partial(_handle, handlers))])
-    gate = Gate(client, len(backend.spec.node_names))
-    app.add_routes(Routes(gate, backend, pods, options.idle_timeout).table())
+    authorizer = Authorizer(client, len(provider.spec.node_names))
+    app.add_routes(Routes(authorizer, provider, pods, options.idle_timeout).table())
     runner = web.AppRunner(
         app,
         access_log=None,

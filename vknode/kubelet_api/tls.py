@@ -11,7 +11,7 @@ from vknode import pki
 from vknode.errors import ConfigError, explain
 from vknode.kube.client import Client
 from vknode.kube.errors import ApiError
-from vknode.telemetry.trouble import Trouble
+from vknode.telemetry.failures import FailureLog
 
 _FILE_INTERVAL = 2
 _AUTHORITY_INTERVAL = 300
@@ -67,25 +67,25 @@ class Tls:
             self._pair, self._authority = wanted
 
     async def keep_certificate(self) -> None:
-        trouble = Trouble("certificate.reload")
+        failures = FailureLog("certificate.reload")
         while True:
             await anyio.sleep(_FILE_INTERVAL if self._options.cert_file else _SELF_SIGNED_INTERVAL)
             try:
                 self.use(self._options.read_pair() or self._self_signed())
-                trouble.succeeded()
+                failures.succeeded()
             except OSError as error:
-                trouble.failed(explain(error))
+                failures.failed(explain(error))
 
     async def keep_authority(self, client: Client) -> None:
-        trouble, file = Trouble("client_ca.reload"), self._options.client_ca_file
+        failures, file = FailureLog("client_ca.reload"), self._options.client_ca_file
         while True:
             try:
                 self.use(authority=file.read_bytes() if file else await self._published(client))
-                trouble.succeeded()
+                failures.succeeded()
             except (ApiError, OSError, ValueError) as error:
-                trouble.failed(explain(error))
+                failures.failed(explain(error))
             self.authority_sought.set()
-            await anyio.sleep(_FILE_INTERVAL if file or trouble.cause else _AUTHORITY_INTERVAL)
+            await anyio.sleep(_FILE_INTERVAL if file or failures.cause else _AUTHORITY_INTERVAL)
 
     async def _published(self, client: Client) -> bytes:
         """A node identity may not read the cluster's client CA, which is usually the server's."""

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import anyio
 
 from vknode.concurrency.backoff import Backoff
-from vknode.concurrency.broadcast import Bell, Broadcast, Changes
+from vknode.concurrency.broadcast import Broadcast, Changes, Notifier
 from vknode.contract.node import NodeDescription
 from vknode.errors import explain
-from vknode.node.seat import Seat
-from vknode.telemetry.trouble import Trouble
+from vknode.node.schedule import RenewalSchedule
+from vknode.telemetry.failures import FailureLog
 
 _LEAST_INTERVAL = 0.1
 
@@ -24,12 +24,12 @@ async def keep_describing(
     name: str,
     describe: Callable[[], Awaitable[NodeDescription]],
     interval: float,
-    hints: Bell,
+    hints: Notifier,
     result: Broadcast[NodeDescription | Undescribed],
-    seat: Seat,
+    schedule: RenewalSchedule,
 ) -> None:
     """Describe now, on each hint and each interval. A failure keeps the last description."""
-    trouble = Trouble("provider.describe_node", seat.log, node=name)
+    failures = FailureLog("provider.describe_node", schedule.log, node=name)
     backoff, hinted = Backoff(1, min(interval, 30)), Changes(hints)
     while True:
         try:
@@ -37,14 +37,14 @@ async def keep_describing(
             if not isinstance(description, NodeDescription):
                 raise TypeError(f"it returned {type(description).__name__}, not NodeDescription")
         except Exception as error:
-            trouble.failed(explain(error))
+            failures.failed(explain(error))
             if isinstance(result.value, Undescribed):
                 result.set(Undescribed(f"the provider's describe_node failed: {explain(error)}"))
             await hinted.wait(backoff.delay())
         else:
-            trouble.succeeded()
+            failures.succeeded()
             backoff.reset()
             result.set(description)
             now = anyio.current_time()
-            await hinted.wait(seat.next_turn(now, interval) - now)
+            await hinted.wait(schedule.next_turn(now, interval) - now)
             await anyio.sleep_until(now + _LEAST_INTERVAL)

@@ -18,13 +18,13 @@ import structlog
 
 from vknode import clock
 from vknode.concurrency.broadcast import Broadcast, Changes
-from vknode.concurrency.mandate import confirm, mandate
+from vknode.concurrency.leader_deadline import confirm, leader_deadline
 from vknode.concurrency.supervise import supervise
-from vknode.kube.cache import Cache
 from vknode.kube.connection import Connection
 from vknode.kube.errors import ApiError, Conflict, NotFound
+from vknode.kube.informer import Informer
 from vknode.kube.objects import Object
-from vknode.telemetry.trouble import Trouble
+from vknode.telemetry.failures import FailureLog
 from vknode.values import micro_timestamp
 
 log = structlog.get_logger()
@@ -70,28 +70,28 @@ class Election:
         self._identity = f"{os.environ.get('HOSTNAME') or socket.gethostname()}_{uuid.uuid4()}"
         self._seen = Broadcast[Object]({})  # the lease's spec
         self._seen_at = -math.inf
-        self._trouble = Trouble("election.write", lease=lease.name)
+        self._failures = FailureLog("election.write", lease=lease.name)
         selector = {"fieldSelector": f"metadata.name={lease.name}"}
-        self._cache = Cache(
+        self._informer = Informer(
             connection.watches, lease.collection, selector, lambda _, lease: self._saw(lease)
         )
 
     def problems(self) -> list[str]:
         """A standby is ready when it could take over."""
-        if cause := self._cache.trouble.cause or self._trouble.cause:
+        if cause := self._informer.failures.cause or self._failures.cause:
             return [cause]
-        return [] if self._cache.synced.value else ["reading the leader lease"]
+        return [] if self._informer.synced.value else ["reading the leader lease"]
 
     async def run(self, lead: Callable[[], Awaitable[None]]) -> None:
         """Run `lead` whenever we are the leader, and cancel it when we no longer are."""
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(supervise, "election watch", self._cache.run)
-                await self._cache.wait_synced()
+                tasks.start_soon(supervise, "election watch", self._informer.run)
+                await self._informer.wait_synced()
                 while True:
                     lease, since = await self._acquire()
                     log.info("election.won", identity=self._identity)
-                    with mandate(since + self._timing.renew_deadline) as term:
+                    with leader_deadline(since + self._timing.renew_deadline) as term:
                         async with anyio.create_task_group() as leading:
                             leading.start_soon(self._keep_renewing, lease, term)
                             await lead()
@@ -123,7 +123,7 @@ class Election:
         changes = Changes(self._seen)
         while True:
             if (wait := self._free_in()) > 0:
-                self._trouble.succeeded()
+                self._failures.succeeded()
                 await changes.wait(wait)
                 continue
             since = anyio.current_time()
@@ -153,9 +153,9 @@ class Election:
             except Conflict:
                 return None
             except ApiError as error:
-                self._trouble.failed(str(error))
+                self._failures.failed(str(error))
                 return None
-        self._trouble.failed("the API server does not answer")
+        self._failures.failed("the API server does not answer")
         self._connection.reconnect()
         return None
 
@@ -173,9 +173,9 @@ class Election:
         else:
             new = {"metadata": {"name": self._lease.name}, "spec": spec}
             lease = await self._client.create(self._lease.collection, new)
-        self._cache.wrote(lease)
+        self._informer.wrote(lease)
         self._saw(lease)
-        self._trouble.succeeded()
+        self._failures.succeeded()
         return lease
 
     async def _release(self) -> None:

@@ -14,10 +14,10 @@ from vknode.concurrency.broadcast import Broadcast, Changes
 from vknode.kube.client import Client
 from vknode.kube.errors import ApiError, Conflict, NotFound
 from vknode.kube.objects import Object
-from vknode.node.rivals import Rivals
-from vknode.node.seat import ALONE, Seat
+from vknode.node.duplicates import DuplicateAgentDetector
+from vknode.node.schedule import ALONE, RenewalSchedule
+from vknode.telemetry.failures import FailureLog
 from vknode.telemetry.metrics import LEASE_LATENCY
-from vknode.telemetry.trouble import Trouble
 from vknode.values import micro_timestamp
 
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
@@ -57,7 +57,7 @@ class LeaseRenewer:
         node_uid: Broadcast[str | None],
         timing: LeaseTiming,
         on_repeated_failure: Callable[[], None],
-        seat: Seat = ALONE,
+        schedule: RenewalSchedule = ALONE,
     ) -> None:
         self._client = client
         self._name = name
@@ -65,16 +65,16 @@ class LeaseRenewer:
         self._node_uid = node_uid
         self._timing = timing
         self._on_repeated_failure = on_repeated_failure
-        self._seat = seat
-        self._rivals = Rivals(name)
+        self._schedule = schedule
+        self._duplicates = DuplicateAgentDetector(name)
         self.cached: Object | None = None
         self.held = Broadcast(False)
         """Whether the latest renewal succeeded."""
         self.renewed_at = anyio.current_time()
-        self.trouble = Trouble("lease.renew", seat.log, node=name)
+        self.failures = FailureLog("lease.renew", schedule.log, node=name)
 
     async def run(self) -> None:
-        timing, seat = self._timing, self._seat
+        timing, schedule = self._timing, self._schedule
         backoff, node = Backoff(0.2, min(7, timing.interval)), Changes(self._node_uid)
         new = not self._node_uid.value
         if new:
@@ -85,7 +85,7 @@ class LeaseRenewer:
                 await self.sync(new=new)
             except ApiError as error:
                 self.held.set(False)
-                self.trouble.failed(str(error))
+                self.failures.failed(str(error))
                 await node.wait(backoff.delay())
                 continue
             finally:
@@ -93,11 +93,11 @@ class LeaseRenewer:
             if self.cached:
                 self.renewed_at = anyio.current_time()
                 LEASE_LATENCY.observe(self.renewed_at - started)
-                self.trouble.succeeded()
+                self.failures.succeeded()
             self.held.set(self.cached is not None)
             backoff.reset()
             slack = (timing.duration - timing.interval) / 2
-            due = seat.next_turn(started, seat.jittered(timing.interval), slack)
+            due = schedule.next_turn(started, schedule.jittered(timing.interval), slack)
             await node.wait(due - anyio.current_time())
 
     async def sync(self, *, new: bool = False) -> None:
@@ -112,7 +112,7 @@ class LeaseRenewer:
         if self.cached is None and self._node_uid.value:
             self.cached = await self._client.create(LEASES, self._renewed(None))
         if self.cached:
-            self._rivals.took_effect()
+            self._duplicates.took_effect()
 
     async def update(self, base: Object) -> Object | None:
         """Renew `base` in up to five attempts. None means that the lease no longer exists."""
@@ -135,9 +135,11 @@ class LeaseRenewer:
 
     async def _read(self) -> Object | None:
         if lease := await self._client.find(self._path):
-            self._rivals.inspect(lease)
+            self._duplicates.inspect(lease)
         return lease
 
     def _renewed(self, base: Object | None) -> Object:
         uid, now = self._node_uid.value, clock.now()
-        return self._rivals.signed(next_lease(base, self._name, uid, self._timing.duration, now))
+        return self._duplicates.signed(
+            next_lease(base, self._name, uid, self._timing.duration, now)
+        )

@@ -7,20 +7,20 @@ import anyio
 import structlog
 from anyio.abc import TaskStatus
 
-from vknode.backend import Backend
 from vknode.concurrency.supervise import supervise
-from vknode.kube.cache import Cache
 from vknode.kube.connection import Connection
 from vknode.kube.errors import ApiError
 from vknode.kube.events import Recorder
+from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, name_of, uid_of
-from vknode.node.keeper import NodeKeeper, NodeTiming, Shared
+from vknode.node.controller import NodeController, NodeTiming, Shared
+from vknode.node.desired import NodeOptions
 from vknode.node.ping import keep_pinging
-from vknode.node.seat import ALONE, Seat
+from vknode.node.schedule import ALONE, RenewalSchedule
 from vknode.node.status import NODES
-from vknode.node.wanted import NodeOptions
+from vknode.provider_client import ProviderClient
+from vknode.telemetry.failures import Throttled
 from vknode.telemetry.metrics import LEASE_AGE
-from vknode.telemetry.trouble import Throttled
 
 log = structlog.get_logger()
 
@@ -34,34 +34,36 @@ class Nodes:
         self,
         connection: Connection,
         recorder: Recorder,
-        backend: Backend,
+        provider: ProviderClient,
         options: NodeOptions,
         timing: NodeTiming,
     ) -> None:
-        names = backend.spec.node_names
-        self._cache = Cache(
+        names = provider.spec.node_names
+        self._informer = Informer(
             connection.watches,
             NODES,
             {} if names[1:] else {"fieldSelector": f"metadata.name={names[0]}"},
             self._changed,
-            keep=lambda node: name_of(node) in self._keepers,
+            keep=lambda node: name_of(node) in self._controllers,
         )
         self._shared = Shared(
             connection=connection,
-            cache=self._cache,
+            informer=self._informer,
             recorder=recorder,
-            backend=backend,
+            provider=provider,
             options=options,
             timing=timing,
         )
         self._log = Throttled()
-        self._keepers: dict[str, NodeKeeper] = {
-            name: NodeKeeper(
-                name, self._shared, Seat(at / len(names), self._log) if names[1:] else ALONE
+        self._controllers: dict[str, NodeController] = {
+            name: NodeController(
+                name,
+                self._shared,
+                RenewalSchedule(at / len(names), self._log) if names[1:] else ALONE,
             )
             for at, name in enumerate(names)
         }
-        backend.on_node_changed = self._describe_again
+        provider.on_node_changed = self._describe_again
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         """Counts as started once the Nodes are known to be ours or absent. No write comes first."""
@@ -74,19 +76,19 @@ class Nodes:
             )
         ping = partial(
             keep_pinging,
-            partial(self._shared.backend.ping, timing.ping_timeout),
+            partial(self._shared.provider.ping, timing.ping_timeout),
             timing.ping_interval,
             timing.ping_failure_threshold,
-            self._shared.backend.health,
+            self._shared.provider.health,
         )
         LEASE_AGE.set_function(self._oldest_lease_age)
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(supervise, "ping", ping)
-                tasks.start_soon(supervise, "node watch", self._cache.run)
-                await self._cache.wait_synced()
-                for at, keeper in enumerate(self._keepers.values(), start=1):
-                    keeper.start(tasks)
+                tasks.start_soon(supervise, "node watch", self._informer.run)
+                await self._informer.wait_synced()
+                for at, controller in enumerate(self._controllers.values(), start=1):
+                    controller.start(tasks)
                     if at % _STARTED_AT_ONCE == 0:  # lets the first ones' requests out meanwhile
                         await anyio.lowlevel.checkpoint()
                 task_status.started()
@@ -95,19 +97,19 @@ class Nodes:
 
     def find(self, name: str) -> Object | None:
         """A Node as the server has it."""
-        return self._cache.objects.get(name)
+        return self._informer.objects.get(name)
 
     def problems(self) -> list[str]:
-        if not self._cache.synced.value:
-            return [self._cache.trouble.cause or "listing nodes"]
-        found = ((name, keeper.problem()) for name, keeper in self._keepers.items())
+        if not self._informer.synced.value:
+            return [self._informer.failures.cause or "listing nodes"]
+        found = ((name, controller.problem()) for name, controller in self._controllers.items())
         lines = (f"node {name}: {problem}" for name, problem in found if problem)
         return list(islice(lines, _PROBLEMS_SHOWN))
 
     async def delete(self) -> None:
         """Delete the Nodes, once `run` has ended."""
         async with anyio.create_task_group() as tasks:
-            for name, node in self._cache.objects.items():
+            for name, node in self._informer.objects.items():
                 tasks.start_soon(self._delete, name, uid_of(node))
 
     async def _delete(self, name: str, uid: str) -> None:
@@ -119,13 +121,13 @@ class Nodes:
             self._log.warning("node.delete_failed", node=name, error=str(error), hint=hint)
 
     def _changed(self, name: str, node: Object | None) -> None:
-        self._keepers[name].observe(node)
+        self._controllers[name].observe(node)
 
     def _describe_again(self, name: str) -> None:
-        if keeper := self._keepers.get(name):
-            keeper.describe_again()
+        if controller := self._controllers.get(name):
+            controller.describe_again()
 
     def _oldest_lease_age(self) -> float:
         now = anyio.current_time()
-        leases = (keeper.lease for keeper in self._keepers.values())
+        leases = (controller.lease for controller in self._controllers.values())
         return max((now - lease.renewed_at for lease in leases if lease), default=0)

@@ -11,14 +11,14 @@ from collections.abc import Callable, Mapping
 
 from vknode.kube.conditions import differs, merged
 from vknode.kube.objects import Object, annotations_of, conditions_of, uid_of
-from vknode.node.wanted import PROVIDER_ANNOTATION, WantedNode
+from vknode.node.desired import PROVIDER_ANNOTATION, DesiredNode
 from vknode.values import parse_quantity
 
 MANAGED_ANNOTATION = "vknode/managed"
 _MANAGED = ("labels", "annotations", "capacity", "conditions")
 
 
-def new_node(wanted: WantedNode, now: str) -> Object:
+def new_node(wanted: DesiredNode, now: str) -> Object:
     times = {"lastHeartbeatTime": now, "lastTransitionTime": now}
     return {
         "metadata": {
@@ -39,7 +39,7 @@ def new_node(wanted: WantedNode, now: str) -> Object:
 
 
 def status_patch(
-    node: Object, wanted: WantedNode, now: str, *, heartbeat: bool, reachable: bool
+    node: Object, wanted: DesiredNode, now: str, *, heartbeat: bool, reachable: bool
 ) -> Object | None:
     """A strategic merge for `nodes/status`, or None if nothing differs and no heartbeat is due.
 
@@ -82,7 +82,7 @@ def status_patch(
 
 
 def _description_patch(
-    node: Object, wanted: WantedNode, managed: dict[str, list[str]]
+    node: Object, wanted: DesiredNode, managed: dict[str, list[str]]
 ) -> tuple[Object, Object]:
     held = node.get("status", {})
     metadata = {
@@ -123,7 +123,7 @@ def _same_amount(first: str, second: str) -> bool:
     return math.ceil(parse_quantity(first) * 1000) == math.ceil(parse_quantity(second) * 1000)
 
 
-def _annotations(wanted: WantedNode) -> dict[str, str]:
+def _annotations(wanted: DesiredNode) -> dict[str, str]:
     record = {"version": 1, **{kind: sorted(getattr(wanted, kind)) for kind in _MANAGED}}
     return wanted.annotations | {MANAGED_ANNOTATION: json.dumps(record, separators=(",", ":"))}
 

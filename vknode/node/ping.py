@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from vknode.backend import PingResult
 from vknode.concurrency.broadcast import Broadcast
 from vknode.errors import explain
+from vknode.provider_client import PingResult
+from vknode.telemetry.failures import FailureLog
 from vknode.telemetry.metrics import PINGS
-from vknode.telemetry.trouble import Trouble
 
 
 async def keep_pinging(
@@ -18,20 +18,20 @@ async def keep_pinging(
     result: Broadcast[PingResult],
 ) -> None:
     """Call `ping`, which must come with its own deadline, and publish the verdict."""
-    failures, trouble = 0, Trouble("provider.ping")
+    in_a_row, failures = 0, FailureLog("provider.ping")
     while True:
         started = anyio.current_time()
         try:
             await ping()
         except Exception as error:
-            failures += 1
+            in_a_row += 1
             PINGS.labels("failure").inc()
-            trouble.failed(explain(error))
-            if failures >= threshold:
+            failures.failed(explain(error))
+            if in_a_row >= threshold:
                 result.set(PingResult(False, f"the provider's ping failed: {explain(error)}"))
         else:
-            failures = 0
+            in_a_row = 0
             PINGS.labels("success").inc()
-            trouble.succeeded()
+            failures.succeeded()
             result.set(PingResult(True))
         await anyio.sleep_until(started + interval)

@@ -6,20 +6,20 @@ import anyio
 import structlog
 
 from vknode import clock
-from vknode.backend import PingResult
 from vknode.concurrency.backoff import Backoff
 from vknode.concurrency.broadcast import Broadcast, Changes
 from vknode.contract.node import NodeDescription
-from vknode.kube.cache import Cache
 from vknode.kube.client import Client
 from vknode.kube.errors import ApiError, Conflict
 from vknode.kube.events import Recorder, Subject
+from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, conditions_of, uid_of
 from vknode.node.describe import Undescribed
+from vknode.node.desired import DesiredNode, NodeOptions, desired_node
 from vknode.node.patch import new_node, status_patch
-from vknode.node.seat import Seat
-from vknode.node.wanted import NodeOptions, WantedNode, wanted_node
-from vknode.telemetry.trouble import Trouble
+from vknode.node.schedule import RenewalSchedule
+from vknode.provider_client import PingResult
+from vknode.telemetry.failures import FailureLog
 from vknode.values import timestamp
 
 log = structlog.get_logger()
@@ -41,24 +41,24 @@ class StatusWriter:
     def __init__(
         self,
         client: Client,
-        cache: Cache,
+        informer: Informer,
         recorder: Recorder,
         name: str,
         options: NodeOptions,
         inputs: StatusInputs,
         interval: float,
-        seat: Seat,
+        schedule: RenewalSchedule,
     ) -> None:
         self._client = client
-        self._cache = cache
+        self._informer = informer
         self._recorder = recorder
         self._name = name
         self._options = options
         self._inputs = inputs
         self._interval = interval
-        self._seat = seat
-        self._log = seat.log or log
-        self.trouble = Trouble("node.write", seat.log, node=name)
+        self._schedule = schedule
+        self._log = schedule.log or log
+        self.failures = FailureLog("node.write", schedule.log, node=name)
 
     async def run(self) -> None:
         inputs, backoff = self._inputs, Backoff(_LEAST_WRITE_INTERVAL, min(7, self._interval))
@@ -69,28 +69,32 @@ class StatusWriter:
             await Changes(inputs.ping).wait(_PATIENCE)
         changes = Changes(inputs.node, inputs.description, inputs.ping, inputs.reachable)
         due = anyio.current_time()
-        if self._seat.phase is not None:  # a fleet that restarts does not write every Node at once
-            due = self._seat.next_turn(due, self._interval, slack=0)
+        if (
+            self._schedule.phase is not None
+        ):  # a fleet that restarts does not write every Node at once
+            due = self._schedule.next_turn(due, self._interval, slack=0)
         while True:
             started = anyio.current_time()
             try:
                 wrote = await self._sync(heartbeat=started >= due)
             except ApiError as error:
                 if not isinstance(error, Conflict):  # then the watch is about to bring the news
-                    self.trouble.failed(str(error))
+                    self.failures.failed(str(error))
                 await anyio.sleep(backoff.delay())
                 continue
-            self.trouble.succeeded()
+            self.failures.succeeded()
             backoff.reset()
             if wrote or started >= due:
-                due = self._seat.next_turn(started, self._interval)
+                due = self._schedule.next_turn(started, self._interval)
                 await anyio.sleep_until(min(due, started + _LEAST_WRITE_INTERVAL))
             await changes.wait(due - anyio.current_time())
 
     async def _sync(self, *, heartbeat: bool) -> bool:
         """Write what differs, and say whether there was anything."""
         inputs, now = self._inputs, timestamp(clock.now())
-        wanted = wanted_node(self._name, self._options, inputs.description.value, inputs.ping.value)
+        wanted = desired_node(
+            self._name, self._options, inputs.description.value, inputs.ping.value
+        )
         if (node := inputs.node.value) is None:
             created = await self._client.create(NODES, new_node(wanted, now))
             self._log.info("node.registered", node=self._name)
@@ -103,20 +107,20 @@ class StatusWriter:
             self._wrote(node, await self._client.patch(f"{NODES}/{self._name}/status", patch))
         return await self._set_provider_id(node, wanted) or bool(patch)
 
-    async def _set_provider_id(self, node: Object, wanted: WantedNode) -> bool:
+    async def _set_provider_id(self, node: Object, wanted: DesiredNode) -> bool:
         """It can be set only once, and not through the status."""
         if not wanted.provider_id or node["spec"].get("providerID"):
             return False
         patch = {"metadata": {"uid": uid_of(node)}, "spec": {"providerID": wanted.provider_id}}
-        self._cache.wrote(await self._client.patch(f"{NODES}/{self._name}", patch))
+        self._informer.wrote(await self._client.patch(f"{NODES}/{self._name}", patch))
         return True
 
     def _wrote(self, old: Object | None, new: Object) -> None:
-        self._cache.wrote(new)
+        self._informer.wrote(new)
         before, after = (conditions_of(node or {}).get("Ready", {}) for node in (old, new))
         if after.get("status") == before.get("status") or after["reason"] == "ProviderStarting":
             return
-        if not old and self._seat.phase is not None:
+        if not old and self._schedule.phase is not None:
             return  # a fleet is born without thousands of Events
         # `kubectl describe node` looks for Events whose UID is the node's name.
         subject = Subject("Node", "", self._name, uid=self._name, node=self._name)

@@ -22,7 +22,7 @@ async def end(tools: Tools, pod: Tracked, grace: float) -> Outcome:
             tools.publisher.event(pod, "Killing", "Stopping the pod")
         pod.kill_at, attempt.stop_again_at = kill_at, 0
 
-    untouched = pod.record.stage is Stage.NEW and not tools.backend.provider.idempotent_start
+    untouched = pod.record.stage is Stage.NEW and not tools.provider.declared.idempotent_start
     if untouched:
         tools.saw(pod, Gone(message="it was never started"))
     if not pod.ended and anyio.current_time() >= attempt.stop_again_at:
@@ -35,9 +35,9 @@ async def end(tools: Tools, pod: Tracked, grace: float) -> Outcome:
 
     await release(tools, pod)
     if pod.leaving and not pod.removed:
-        async with tools.controller.off_duty():
+        async with tools.controller.release_worker():
             for run in filter(None, (pod.previous_run, None if untouched else pod.run)):
-                await tools.backend.remove(run)
+                await tools.provider.remove(run)
         if pod.in_api:
             await tools.publisher.delete(pod)
         pod.removed = True
@@ -47,17 +47,17 @@ async def end(tools: Tools, pod: Tracked, grace: float) -> Outcome:
 async def release(tools: Tools, pod: Tracked) -> None:
     """Stop a run that has ended, so that the back end holds, and bills, nothing more for it."""
     if not pod.attempt.stopped:
-        async with tools.controller.off_duty():
-            await tools.backend.stop(pod.run, 0)
+        async with tools.controller.release_worker():
+            await tools.provider.stop(pod.run, 0)
         pod.attempt.stopped = True
 
 
 async def _ask_to_stop(tools: Tools, pod: Tracked) -> None:
     grace = max(0, round(pod.kill_at - anyio.current_time(), 1))
-    async with tools.controller.off_duty():
+    async with tools.controller.release_worker():
         with anyio.CancelScope() as scope:
             pod.attempt.stopping = scope if grace else None
-            state = await tools.backend.stop(pod.run, grace)
+            state = await tools.provider.stop(pod.run, grace)
     if scope.cancelled_caught:
         return
     again = anyio.current_time() + _STOP_INTERVAL

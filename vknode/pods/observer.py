@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 
 import anyio
 
-from vknode.backend import Backend
 from vknode.concurrency.backoff import Backoff
-from vknode.concurrency.broadcast import Bell, Broadcast, Changes
+from vknode.concurrency.broadcast import Broadcast, Changes, Notifier
 from vknode.contract.state import RetryLater
 from vknode.errors import explain
 from vknode.pods.tracked import Tracked
-from vknode.telemetry.trouble import Trouble
+from vknode.provider_client import ProviderClient
+from vknode.telemetry.failures import FailureLog
 
 _CLOSE_INTERVAL = 1
 _LEAST_INTERVAL = 0.02
@@ -23,33 +23,33 @@ _LEAST_INTERVAL = 0.02
 class Observer:
     def __init__(
         self,
-        backend: Backend,
+        provider: ProviderClient,
         everything: Callable[[], Iterable[Tracked]],
         wake: Callable[[str], None],
     ) -> None:
-        self._backend = backend
+        self._provider = provider
         self._everything = everything
         self._wake = wake
         self._hinted: set[Tracked] = set()
         self._awaited: set[Tracked] = set()
-        self._requests = Bell()
-        self._trouble = Trouble("provider.observe")
-        self._backoff = Backoff(_CLOSE_INTERVAL, backend.provider.poll_interval)
+        self._requests = Notifier()
+        self._failures = FailureLog("provider.observe")
+        self._backoff = Backoff(_CLOSE_INTERVAL, provider.declared.poll_interval)
         self._not_before = 0.0
         self.adopted = Broadcast(False)
         """Whether the provider has been asked about the runs that were there at the start."""
 
     def hint(self, pod: Tracked) -> None:
         self._hinted.add(pod)
-        self._requests.ring()
+        self._requests.notify()
 
     def look_soon(self, pod: Tracked) -> None:
         """Observe within a second, and then wake the pod even if nothing has changed."""
         self._awaited.add(pod)
-        self._requests.ring()
+        self._requests.notify()
 
     async def run(self) -> None:
-        health, now = self._backend.health, anyio.current_time()
+        health, now = self._provider.health, anyio.current_time()
         changes, next_poll, next_look = Changes(self._requests, health), now, now
         while True:
             while not health.value.healthy:
@@ -57,12 +57,12 @@ class Observer:
             now = anyio.current_time()
             batch, awaited = self._hinted, set()
             # A hint that comes during another call has to wait for its end.
-            self._hinted = {p for p in batch if p.attempt.launching or self._backend.busy(p.key)}
+            self._hinted = {p for p in batch if p.attempt.launching or self._provider.busy(p.key)}
             if now >= next_look and self._awaited:
                 awaited, self._awaited, next_look = self._awaited, set(), now + _CLOSE_INTERVAL
             if now >= next_poll:
                 batch.update(self._everything())
-                next_poll = now + self._backend.provider.poll_interval
+                next_poll = now + self._provider.declared.poll_interval
 
             if not await self._observe(batch | awaited):
                 self._awaited |= batch
@@ -78,16 +78,16 @@ class Observer:
         pods = {pod.key: pod for pod in batch if pod.observable}
         try:
             runs = {key: pod.run for key, pod in pods.items()}
-            states = await self._backend.observe(runs) if runs else {}
+            states = await self._provider.observe(runs) if runs else {}
         except Exception as error:
-            self._trouble.failed(explain(error))
+            self._failures.failed(explain(error))
             asked = error.after if isinstance(error, RetryLater) else None
             self._not_before = anyio.current_time() + (asked or self._backoff.delay())
             return False
-        self._trouble.succeeded()
+        self._failures.succeeded()
         self._backoff.reset()
         for key, state in states.items():
             pod = pods[key]
-            if pod.key == key and pod.saw(state, self._backend.provider.settling_time):
+            if pod.key == key and pod.saw(state, self._provider.declared.settling_time):
                 self._wake(pod.id)
         return True

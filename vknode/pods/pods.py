@@ -10,15 +10,14 @@ from functools import partial
 import anyio
 import structlog
 
-from vknode.backend import Backend
 from vknode.concurrency.broadcast import Changes
 from vknode.concurrency.controller import Controller, Outcome, Result
 from vknode.concurrency.supervise import supervise
 from vknode.contract.run import Run, node_prefix, parse_key, pod_stem
 from vknode.errors import explain
-from vknode.kube.cache import Cache
 from vknode.kube.connection import Connection
 from vknode.kube.events import Recorder
+from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, phase_of, uid_of
 from vknode.pods.observer import Observer
 from vknode.pods.publisher import Publisher
@@ -27,8 +26,9 @@ from vknode.pods.resolve.resolver import Resolver
 from vknode.pods.sync import reconcile
 from vknode.pods.tools import PodOptions, Tools
 from vknode.pods.tracked import Tracked
+from vknode.provider_client import ProviderClient
+from vknode.telemetry.failures import FailureLog
 from vknode.telemetry.metrics import PODS, QUEUE_DEPTH, QUEUE_WAIT
-from vknode.telemetry.trouble import Trouble
 
 log = structlog.get_logger()
 
@@ -38,17 +38,17 @@ class Pods:
         self,
         connection: Connection,
         recorder: Recorder,
-        backend: Backend,
+        provider: ProviderClient,
         find_node: Callable[[str], Object | None],
         options: PodOptions,
     ) -> None:
-        names = backend.spec.node_names
-        self._nodes = {node_prefix(backend.owner, name): name for name in names}
+        names = provider.spec.node_names
+        self._nodes = {node_prefix(provider.owner, name): name for name in names}
         self._tracked: dict[str, Tracked] = {}  # by UID, or by key for an orphan
         self._by_stem: dict[str, Tracked] = {}
         self._by_name: dict[tuple[str, str], Tracked] = {}
         self._by_node: dict[str, set[Tracked]] = {name: set() for name in names}
-        self._cache = Cache(
+        self._informer = Informer(
             connection.watches,
             "/api/v1/pods",
             {"fieldSelector": "spec.nodeName!=" if names[1:] else f"spec.nodeName={names[0]}"},
@@ -59,21 +59,21 @@ class Pods:
         controller = Controller[str](options.workers, QUEUE_WAIT.observe)
         self._wake = controller.queue.add
         self._tools = Tools(
-            backend=backend,
+            provider=provider,
             controller=controller,
-            observer=Observer(backend, self._tracked.values, self._wake),
+            observer=Observer(provider, self._tracked.values, self._wake),
             publisher=Publisher(
                 connection.requests,
-                self._cache,
+                self._informer,
                 recorder,
-                backend.spec.name,
+                provider.spec.name,
                 options.host_addresses,
             ),
-            resolver=Resolver(connection, backend.provider, options.host_addresses),
+            resolver=Resolver(connection, provider.declared, options.host_addresses),
             find_node=find_node,
             options=options,
         )
-        backend.on_changed, backend.on_event = self._hinted, self._record
+        provider.on_changed, provider.on_event = self._hinted, self._record
 
     async def run(self) -> None:
         QUEUE_DEPTH.set_function(partial(len, self._tools.controller.queue))
@@ -95,9 +95,9 @@ class Pods:
     async def _run(self) -> None:
         tools = self._tools
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(supervise, "pod watch", self._cache.run)
+            tasks.start_soon(supervise, "pod watch", self._informer.run)
             tasks.start_soon(supervise, "service watch", tools.resolver.services.run)
-            await self._cache.wait_synced()
+            await self._informer.wait_synced()
             await tools.resolver.services.wait_synced()
             tasks.start_soon(supervise, "observer", tools.observer.run)
             tasks.start_soon(supervise, "resync", self._resync_forever)
@@ -113,7 +113,7 @@ class Pods:
                     del self._by_name[pod.name]
         elif manifest:
             node = manifest["spec"]["nodeName"]
-            stem = pod_stem(self._tools.backend.owner, node, uid)
+            stem = pod_stem(self._tools.provider.owner, node, uid)
             pod = Tracked(uid, stem, node, manifest, Record.of(manifest))
             self._tracked[uid] = self._by_stem[stem] = self._by_name[pod.name] = pod
             self._by_node[node].add(pod)
@@ -145,7 +145,7 @@ class Pods:
     async def _resync_forever(self) -> None:
         """Look at every pod again, now and then and whenever the provider's health changes."""
         tools = self._tools
-        changes = Changes(tools.backend.health, tools.observer.adopted)
+        changes = Changes(tools.provider.health, tools.observer.adopted)
         while True:
             for pod in self._tracked.values():
                 self._wake(pod.id)
@@ -155,16 +155,16 @@ class Pods:
                 tools.resolver.expire(pod.needs)
 
     async def _sweep_forever(self) -> None:
-        backend, trouble = self._tools.backend, Trouble("provider.discover")
-        health = Changes(backend.health)
+        provider, failures = self._tools.provider, FailureLog("provider.discover")
+        health = Changes(provider.health)
         while True:
-            if backend.health.value.healthy:
+            if provider.health.value.healthy:
                 try:
-                    for run in await backend.discover():
+                    for run in await provider.discover():
                         self._track_if_orphan(run)
-                    trouble.succeeded()
+                    failures.succeeded()
                 except Exception as error:
-                    trouble.failed(explain(error))
+                    failures.failed(explain(error))
             await health.wait(self._tools.options.resync_period)
 
     def _track_if_orphan(self, run: Run) -> None:
@@ -180,4 +180,4 @@ class Pods:
         self._wake(run.key)
 
     def _count(self, phase: str) -> int:
-        return sum(phase_of(pod) == phase for pod in self._cache.objects.values())
+        return sum(phase_of(pod) == phase for pod in self._informer.objects.values())

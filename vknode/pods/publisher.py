@@ -6,10 +6,10 @@ import structlog
 
 from vknode import clock
 from vknode.contract.state import Present, Waiting
-from vknode.kube.cache import Cache
 from vknode.kube.client import Client
 from vknode.kube.errors import Conflict, Invalid
 from vknode.kube.events import Recorder, Subject
+from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, conditions_of, is_terminal, path_of
 from vknode.pods.containers import Viewpoint
 from vknode.pods.record import CONDITION, Record
@@ -24,10 +24,15 @@ _ROUTINE = (Waiting().reason, "PodInitializing")
 
 class Publisher:
     def __init__(
-        self, client: Client, cache: Cache, recorder: Recorder, provider: str, hosts: Sequence[str]
+        self,
+        client: Client,
+        informer: Informer,
+        recorder: Recorder,
+        provider: str,
+        hosts: Sequence[str],
     ) -> None:
         self._client = client
-        self._cache = cache
+        self._informer = informer
         self._recorder = recorder
         self._provider = provider
         self._hosts = hosts
@@ -91,7 +96,7 @@ class Publisher:
         except Conflict:
             pod.written = written
             raise
-        self._cache.wrote(answer)
+        self._informer.wrote(answer)
         self._announce(pod, manifest["status"], patch)
 
     def _announce(self, pod: Tracked, before: Object, patch: Object) -> None:

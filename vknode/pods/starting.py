@@ -26,7 +26,7 @@ _PATIENCE = 1.5  # before a pod shows that it is waiting
 async def start(tools: Tools, pod: Tracked) -> Outcome | None:
     """None once the run has been started, perhaps, or has failed for good."""
     assert pod.manifest
-    backend, attempt = tools.backend, pod.attempt
+    provider, attempt = tools.provider, pod.attempt
     if (wait := pod.record.not_before - clock.now().timestamp()) > 0:
         message = f"back-off {restart_delay(pod.record.streak)}s restarting the pod's containers"
         await tools.publisher.publish(pod, Waiting(reason="CrashLoopBackOff", message=message))
@@ -38,7 +38,7 @@ async def start(tools: Tools, pod: Tracked) -> Outcome | None:
     if not (node := tools.find_node(pod.node)):
         return Result.NOT_SYNCED
     taints = tools.options.taint_keys
-    if why := refusal(pod.manifest, node, taints, backend.provider, backend.spec.name):
+    if why := refusal(pod.manifest, node, taints, provider.declared, provider.spec.name):
         await tools.publisher.publish(pod, why)
         return Result.DONE
 
@@ -58,7 +58,7 @@ async def start(tools: Tools, pod: Tracked) -> Outcome | None:
 
 
 async def _launch(tools: Tools, pod: Tracked, resolved: Pod) -> Outcome | None:
-    fresh, repeatable = pod.record, tools.backend.provider.idempotent_start
+    fresh, repeatable = pod.record, tools.provider.declared.idempotent_start
     if not repeatable:
         pod.record = replace(fresh, stage=Stage.STARTING)
         try:
@@ -86,7 +86,7 @@ async def _launch(tools: Tools, pod: Tracked, resolved: Pod) -> Outcome | None:
         pod.attempt.state = why
     else:
         tools.saw(pod, state)
-        pod.attempt.pod = resolved if tools.backend.takes_updates else None
+        pod.attempt.pod = resolved if tools.provider.takes_updates else None
     return None
 
 
@@ -97,9 +97,9 @@ async def _call_start(tools: Tools, pod: Tracked, resolved: Pod) -> State:
             await tools.publisher.publish(pod, pod.attempt.state or Waiting())
 
     with ungrouped():
-        async with tools.controller.off_duty(), anyio.create_task_group() as tasks:
+        async with tools.controller.release_worker(), anyio.create_task_group() as tasks:
             tasks.start_soon(show_if_slow)
-            state = await tools.backend.start(pod.run, resolved)
+            state = await tools.provider.start(pod.run, resolved)
             tasks.cancel_scope.cancel()
     return state
 

@@ -49,7 +49,7 @@ async def _step(tools: Tools, pod: Tracked) -> Outcome:
     if pod.leaving or pod.verdict or is_terminal(manifest):
         return await end(tools, pod, _grace(manifest))
 
-    health = tools.backend.health.value
+    health = tools.provider.health.value
     if not health.healthy or not tools.observer.adopted.value:  # every pod is woken when that ends
         if health.healthy is False and pod.record == Record():
             why = Waiting(reason="ProviderNotReady", message=health.cause)
@@ -66,7 +66,7 @@ async def _step(tools: Tools, pod: Tracked) -> Outcome:
         tools.observer.look_soon(pod)
     if state:
         await tools.publisher.publish(pod, state)
-    if state and pod.record.stage is Stage.STARTED and tools.backend.takes_updates:
+    if state and pod.record.stage is Stage.STARTED and tools.provider.takes_updates:
         return await _update(tools, pod)
     return Result.DONE
 
@@ -92,8 +92,8 @@ async def _restart(tools: Tools, pod: Tracked, ended: Ended) -> Outcome:
         await tools.publisher.publish(pod, Waiting(previous=ended, containers=containers))
     await release(tools, pod)
     if previous := pod.previous_run:
-        async with tools.controller.off_duty():
-            await tools.backend.remove(previous)
+        async with tools.controller.release_worker():
+            await tools.provider.remove(previous)
     now, vanished = clock.now().timestamp(), pod.attempt.vanished
     pod.record = pod.record.successor(ended, now, vanished=vanished)
     pod.attempt, pod.written = Attempt(), True
@@ -111,8 +111,8 @@ async def _update(tools: Tools, pod: Tracked) -> Outcome:
         resolved = await tools.resolver.resolve(pod.manifest, node, pod.needs)
         if edited or resolved != given:
             pod.attempt.pod = None  # until it has arrived
-            async with tools.controller.off_duty():
-                await tools.backend.update(pod.run, resolved)
+            async with tools.controller.release_worker():
+                await tools.provider.update(pod.run, resolved)
             pod.attempt.pod = resolved
     return _earlier(Result.DONE, pod.needs.due - anyio.current_time())
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from vknode.backend import Backend
 from vknode.concurrency.controller import Controller
 from vknode.contract.state import State
 from vknode.kube.objects import Object
@@ -11,6 +10,7 @@ from vknode.pods.observer import Observer
 from vknode.pods.publisher import Publisher
 from vknode.pods.resolve.resolver import Resolver
 from vknode.pods.tracked import Tracked
+from vknode.provider_client import ProviderClient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class PodOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Tools:
-    backend: Backend
+    provider: ProviderClient
     controller: Controller[str]
     observer: Observer
     publisher: Publisher
@@ -32,4 +32,4 @@ class Tools:
     options: PodOptions
 
     def saw(self, pod: Tracked, state: State) -> None:
-        pod.saw(state, self.backend.provider.settling_time)
+        pod.saw(state, self.provider.declared.settling_time)

@@ -31,7 +31,7 @@ from vknode.runtime.group import Group
 from vknode.runtime.probes import Examiner
 from vknode.runtime.slot import Slot
 from vknode.runtime.volumes import LocalVolumes
-from vknode.telemetry.trouble import Trouble
+from vknode.telemetry.failures import FailureLog
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class Actions:
     async def stop(self, group: Group, slot: Slot) -> None:
         """Ask once, and again whenever the grace period shrinks; at its end, kill until dead."""
         run, progress = group.run_of(slot), Changes(group.progress)
-        trouble, asked_for = Trouble("container.stop", key=run.key), math.inf
+        failures, asked_for = FailureLog("container.stop", key=run.key), math.inf
         if slot.sentence:
             message = f"Stopping container {slot.name}: {slot.sentence.why}"
             self._runtime.context.event(run.key, "Killing", message)
@@ -94,7 +94,7 @@ class Actions:
                     if state:
                         await self.saw(group, slot, run, state)
                 except Exception as error:
-                    trouble.failed(explain(error))
+                    failures.failed(explain(error))
             if slot.observed.alive:
                 self._runtime.context.changed(run.key)
                 await progress.wait(min(grace or math.inf, _STOP_INTERVAL))

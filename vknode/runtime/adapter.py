@@ -215,7 +215,7 @@ class RuntimeProvider(Provider):
         return group.report()
 
     def _changed(self, group: Group) -> None:
-        group.progress.ring()
+        group.progress.notify()
         self._queue.add(group.run.key)
 
     async def _advance_forever(self, tasks: TaskGroup) -> None:

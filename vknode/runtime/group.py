@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from vknode import clock
-from vknode.concurrency.broadcast import Bell
+from vknode.concurrency.broadcast import Notifier
 from vknode.contract.pod import Pod, containers_of
 from vknode.contract.restarts import is_sidecar
 from vknode.contract.run import Run, container_key, parse_key
@@ -37,7 +37,7 @@ class Group:
         """When the grace period ends, on the loop's clock. Finite once the pod is stopping."""
         self.abrupt = False
         """Whether it is to be killed with no hook and no warning."""
-        self.progress = Bell()
+        self.progress = Notifier()
 
         inits = spec.get("initContainers", ())
         roles = [

@@ -6,7 +6,7 @@ from typing import Any
 
 import anyio
 
-from vknode.concurrency import mandate
+from vknode.concurrency import leader_deadline
 from vknode.errors import explain
 from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.group import Group
@@ -100,7 +100,7 @@ class Examiner:
         return False if isinstance(problem, Failed) else None
 
     async def _perform(self, handler: Mapping[str, Any]) -> bool:
-        await mandate.confirm()
+        await leader_deadline.confirm()
         handler = addressed(handler, self._slot.spec, self._group.addresses)
         if problem := await self._runtime.perform(self._run, handler):
             raise Failed(problem)

@@ -42,7 +42,7 @@ class Resolver:
         self._links = ServiceLinks(connection.watches)
         self._provider = provider
         self._hosts = hosts
-        self.services = self._links.cache
+        self.services = self._links.informer
         self.forget_unused = self._sources.forget_unused
 
     def expire(self, needs: Needs) -> None:

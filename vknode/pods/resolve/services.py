@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 
-from vknode.kube.cache import Cache
 from vknode.kube.client import Client
+from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, full_name_of
 
 
 class ServiceLinks:
     def __init__(self, client: Client) -> None:
-        self.cache = Cache(client, "/api/v1/services", {}, self._changed, full_name_of)
+        self.informer = Informer(client, "/api/v1/services", {}, self._changed, full_name_of)
         self._links: defaultdict[str, dict[str, dict[str, str]]] = defaultdict(dict)
         self.version = 0
 

@@ -13,12 +13,12 @@ from urllib.parse import quote
 
 import anyio
 
-from vknode.concurrency.broadcast import Bell, Changes
+from vknode.concurrency.broadcast import Changes, Notifier
 from vknode.concurrency.controller import Controller, Outcome, Result
 from vknode.contract.state import RetryLater
-from vknode.kube.cache import Cache
 from vknode.kube.connection import Connection
 from vknode.kube.errors import ApiError, Conflict, Invalid
+from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, full_name_of, uid_of
 from vknode.providers.cluster.kinds import KINDS, Data, Kind
 
@@ -55,10 +55,10 @@ class Mirror:
         self._bodies: dict[Copy, Object | None] = {}
         self._problems: dict[Copy, str] = {}
         self._deleted: dict[Copy, str] = {}  # UIDs that the cache has yet to drop
-        self._progress = Bell()
+        self._progress = Notifier()
         selector = {"labelSelector": "=".join(label)}
         self.caches = {
-            kind: Cache(
+            kind: Informer(
                 connection.watches,
                 f"/api/v1/{kind.plural}",
                 selector,
@@ -148,7 +148,7 @@ class Mirror:
             self._problems.pop(copy, None)
             return Result.DONE
         finally:
-            self._progress.ring()
+            self._progress.notify()
 
     async def _write(self, copy: Copy) -> None:
         held, body, cache = self._held(copy), self._bodies.get(copy), self.caches[copy.kind]

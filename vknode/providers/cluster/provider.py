@@ -68,7 +68,7 @@ class ClusterProvider(Provider):
         service = await client.get(f"{_NAMESPACES}/default/services/kubernetes")
         if uid_of(service) == self.context.owner:
             raise RuntimeError("the provider's kubeconfig names this very cluster")
-        if cause := self._remote.trouble():
+        if cause := self._remote.failures():
             raise RuntimeError(cause)
         await self._remote.wait_synced()
 

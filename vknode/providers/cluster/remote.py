@@ -5,8 +5,8 @@ import anyio
 from vknode.concurrency.supervise import supervise
 from vknode.contract.context import Context
 from vknode.contract.run import node_prefix
-from vknode.kube.cache import Cache
 from vknode.kube.connection import Connection
+from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, full_name_of, is_terminal, name_of
 from vknode.providers.cluster.capacity import Capacity
 from vknode.providers.cluster.inbound import Ending
@@ -27,8 +27,8 @@ class Remote:
         self.endings: dict[str, Ending] = {}
         self.capacity = Capacity()
         self.mirror = Mirror(connection, self.label, self._synced, self._complain)
-        self._pods = Cache(connection.watches, "/api/v1/pods", {}, self._saw_pod, full_name_of)
-        nodes = Cache(connection.watches, "/api/v1/nodes", {}, self._saw_node)
+        self._pods = Informer(connection.watches, "/api/v1/pods", {}, self._saw_pod, full_name_of)
+        nodes = Informer(connection.watches, "/api/v1/nodes", {}, self._saw_node)
         self._caches = [self._pods, nodes, *self.mirror.caches.values()]
         self.wrote = self._pods.wrote
 
@@ -42,8 +42,8 @@ class Remote:
         for cache in self._caches:
             await cache.wait_synced()
 
-    def trouble(self) -> str:
-        return next((cache.trouble.cause for cache in self._caches if cache.trouble.cause), "")
+    def failures(self) -> str:
+        return next((cache.failures.cause for cache in self._caches if cache.failures.cause), "")
 
     def owns(self, obj: Object) -> bool:
         return self.label in obj["metadata"].get("labels", {}).items()

@@ -18,8 +18,8 @@ from vknode.contract.pod import Pod
 from vknode.contract.run import Run
 from vknode.contract.state import Ended, Gone, PermanentError, RetryLater, Running, State
 from vknode.providers.docker import images, sessions, specs
+from vknode.providers.docker.admission import objections
 from vknode.providers.docker.engine import Engine, EngineError
-from vknode.providers.docker.objections import objections
 from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.guards import Guards
 

@@ -23,9 +23,9 @@ from vknode.contract.node import NodeDescription
 from vknode.contract.pod import Pod
 from vknode.contract.run import Run
 from vknode.contract.state import Gone, Running, State
+from vknode.providers.process.admission import objections
 from vknode.providers.process.container import Container
 from vknode.providers.process.logs import read_log
-from vknode.providers.process.objections import objections
 from vknode.providers.process.orders import make_orders
 from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.guards import Guards

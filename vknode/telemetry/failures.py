@@ -32,7 +32,7 @@ class Throttled:
         getattr(log, level)(event, **fields)
 
 
-class Trouble:
+class FailureLog:
     """Reports a lasting failure when it begins, changes and ends, rather than at every retry."""
 
     def __init__(self, activity: str, throttled: Throttled | None = None, **fields: str) -> None:

@@ -1,4 +1,4 @@
-"""A right to act that runs out, as a leader's does.
+"""The time at which a leader must stop acting, unless it has renewed its lease.
 
 Cancelling at the deadline is not enough: a process that wakes from a pause runs whatever is ready
 before it runs its timers. So every request and every provider call first awaits `confirm`.
@@ -11,11 +11,11 @@ from contextvars import ContextVar
 
 import anyio
 
-_scope: ContextVar[anyio.CancelScope | None] = ContextVar("mandate", default=None)
+_scope: ContextVar[anyio.CancelScope | None] = ContextVar("leader_deadline", default=None)
 
 
 @contextmanager
-def mandate(until: float) -> Iterator[anyio.CancelScope]:
+def leader_deadline(until: float) -> Iterator[anyio.CancelScope]:
     """Covers the block and every task begun in it. Move the scope's deadline to extend it."""
     with anyio.CancelScope(deadline=until) as scope:
         token = _scope.set(scope)
@@ -27,7 +27,7 @@ def mandate(until: float) -> Iterator[anyio.CancelScope]:
 
 
 async def confirm() -> None:
-    """Return at once, unless the caller's mandate is over: then wait to be cancelled."""
+    """Return at once, unless the leader's deadline has passed: then wait to be cancelled."""
     scope = _scope.get()
     if scope and (scope.cancel_called or anyio.current_time() >= scope.deadline):
         await anyio.sleep_forever()

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from vknode.backend import PingResult
 from vknode.contract.node import NodeCondition, NodeDescription
 from vknode.kube.conditions import condition
 from vknode.kube.objects import Object
 from vknode.node.describe import Undescribed
+from vknode.provider_client import PingResult
 from vknode.settings.types import Taint
 
 PROVIDER_ANNOTATION = "vknode/provider"
@@ -41,7 +41,7 @@ class NodeOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WantedNode:
+class DesiredNode:
     name: str
     labels: dict[str, str]
     annotations: dict[str, str]
@@ -58,9 +58,9 @@ class WantedNode:
     """If not, an existing Ready condition stands."""
 
 
-def wanted_node(
+def desired_node(
     name: str, options: NodeOptions, described: NodeDescription | Undescribed, ping: PingResult
-) -> WantedNode:
+) -> DesiredNode:
     description = described if isinstance(described, NodeDescription) else NodeDescription()
     if isinstance(described, Undescribed) and ping.healthy:
         ping = PingResult(None, described.cause)
@@ -69,7 +69,7 @@ def wanted_node(
         condition(each.type, each.status, each.reason, each.message)
         for each in (*_CALM, *description.conditions)
     ]
-    return WantedNode(
+    return DesiredNode(
         name=name,
         labels={
             "type": "virtual-kubelet",

@@ -5,20 +5,20 @@ from functools import partial
 
 from anyio.abc import TaskGroup
 
-from vknode.backend import Backend
-from vknode.concurrency.broadcast import Bell, Broadcast
+from vknode.concurrency.broadcast import Broadcast, Notifier
 from vknode.concurrency.supervise import supervise
 from vknode.contract.node import NodeDescription
 from vknode.errors import FatalError
-from vknode.kube.cache import Cache
 from vknode.kube.connection import Connection
 from vknode.kube.events import Recorder
+from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, annotations_of, conditions_of, name_of, uid_of
 from vknode.node.describe import Undescribed, keep_describing
+from vknode.node.desired import PROVIDER_ANNOTATION, NodeOptions
 from vknode.node.lease import LeaseRenewer, LeaseTiming
-from vknode.node.seat import Seat
+from vknode.node.schedule import RenewalSchedule
 from vknode.node.status import StatusInputs, StatusWriter
-from vknode.node.wanted import PROVIDER_ANNOTATION, NodeOptions
+from vknode.provider_client import ProviderClient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,55 +40,55 @@ class Shared:
     """What all the nodes of an agent have in common."""
 
     connection: Connection
-    cache: Cache
+    informer: Informer
     recorder: Recorder
-    backend: Backend
+    provider: ProviderClient
     options: NodeOptions
     timing: NodeTiming
 
 
-class NodeKeeper:
-    def __init__(self, name: str, shared: Shared, seat: Seat) -> None:
+class NodeController:
+    def __init__(self, name: str, shared: Shared, schedule: RenewalSchedule) -> None:
         self._name = name
-        self._seat = seat
+        self._schedule = schedule
         self._shared = shared
         self._node = Broadcast[Object | None](None)
         self._uid = Broadcast[str | None](None)
-        self._hints = Bell()
+        self._hints = Notifier()
         self._description = Broadcast[NodeDescription | Undescribed](Undescribed())
         connection, timing = shared.connection, shared.timing
         self.lease = (
             LeaseRenewer(
-                connection.heartbeats, name, self._uid, timing.lease, connection.suspect, seat
+                connection.heartbeats, name, self._uid, timing.lease, connection.suspect, schedule
             )
             if timing.lease
             else None
         )
         self._status = StatusWriter(
             connection.requests if self.lease else connection.heartbeats,
-            shared.cache,
+            shared.informer,
             shared.recorder,
             name,
             shared.options,
             StatusInputs(
                 node=self._node,
                 description=self._description,
-                ping=shared.backend.health,
+                ping=shared.provider.health,
                 reachable=self.lease.held if self.lease else Broadcast(True),
             ),
             timing.status_interval if self.lease else timing.heartbeat_interval,
-            seat,
+            schedule,
         )
 
     def start(self, tasks: TaskGroup) -> None:
         describe = partial(
             keep_describing,
             self._name,
-            partial(self._shared.backend.describe_node, self._name),
+            partial(self._shared.provider.describe_node, self._name),
             self._shared.timing.status_interval,
             self._hints,
             self._description,
-            self._seat,
+            self._schedule,
         )
         tasks.start_soon(supervise, "describe", describe)
         tasks.start_soon(supervise, "status", self._status.run)
@@ -103,18 +103,18 @@ class NodeKeeper:
         self._uid.set(uid_of(node) if node else None)
 
     def describe_again(self) -> None:
-        self._hints.ring()
+        self._hints.notify()
 
     def problem(self) -> str:
         """Why the node is not in service, or nothing."""
         if not (node := self._node.value):
-            return self._status.trouble.cause or "not registered yet"
+            return self._status.failures.cause or "not registered yet"
         if self.lease and not self.lease.held.value:
-            return self.lease.trouble.cause or "no lease yet"
-        if not (ping := self._shared.backend.health.value).healthy:
+            return self.lease.failures.cause or "no lease yet"
+        if not (ping := self._shared.provider.health.value).healthy:
             return ping.cause
         ready = conditions_of(node).get("Ready", {})
-        return self._status.trouble.cause or (
+        return self._status.failures.cause or (
             "" if ready.get("status") == "True" else ready.get("message") or "not Ready"
         )
 

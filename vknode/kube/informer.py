@@ -12,13 +12,13 @@ from vknode.concurrency.broadcast import Broadcast
 from vknode.kube.client import Client
 from vknode.kube.errors import ApiError
 from vknode.kube.objects import Object, name_of
-from vknode.telemetry.trouble import Trouble
+from vknode.telemetry.failures import FailureLog
 
 _PAGE = 500
 _LEAST_WATCH_INTERVAL = 1
 
 
-class Cache:
+class Informer:
     def __init__(
         self,
         client: Client,
@@ -41,7 +41,7 @@ class Cache:
         self._version = 0  # how far the watch has come
         self.objects: dict[str, Object] = {}
         self.synced = Broadcast(False)
-        self.trouble = Trouble("watch", path=path)
+        self.failures = FailureLog("watch", path=path)
 
     async def wait_synced(self) -> None:
         await self.synced.wait(0)
@@ -67,7 +67,7 @@ class Cache:
                 # With no answer, we resume where we were. A refusal may be of our version.
                 listed = listed and error.code == 0
                 if error.code != 410:
-                    self.trouble.failed(str(error))
+                    self.failures.failed(str(error))
                 await anyio.sleep(backoff.delay())
 
     async def _list(self) -> None:
@@ -89,7 +89,7 @@ class Cache:
     async def _watch(self, backoff: Backoff) -> None:
         query = {**self._selector, "resourceVersion": self._version, "allowWatchBookmarks": "true"}
         async with self._client.watch(self._path, query) as events:
-            self.trouble.succeeded()
+            self.failures.succeeded()
             async for event in events:
                 kind, obj = event["type"], event["object"]
                 if kind == "ERROR":

@@ -1,10 +1,10 @@
 import time
 
-from vknode.telemetry.trouble import Throttled, Trouble
+from vknode.telemetry.failures import FailureLog, Throttled
 
 
 def test_a_lasting_failure_is_logged_when_it_begins_changes_and_ends(logs):
-    trouble = Trouble("write")
+    trouble = FailureLog("write")
     for cause in ("a", "a", "b", "b"):
         trouble.failed(cause)
     trouble.succeeded()

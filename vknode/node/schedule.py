@@ -4,11 +4,11 @@ import math
 import random
 from dataclasses import dataclass
 
-from vknode.telemetry.trouble import Throttled
+from vknode.telemetry.failures import Throttled
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class RenewalSchedule:
     """The default is that of a node that is alone."""
 
     phase: float | None = None
@@ -27,4 +27,4 @@ class Seat:
         return interval * random.uniform(1, 1.04) if self.phase is None else interval
 
 
-ALONE = Seat()
+ALONE = RenewalSchedule()

@@ -17,7 +17,7 @@ from vknode.kube.objects import Object, annotations_of
 _ANNOTATION = "vknode/agent"
 
 
-class Rivals:
+class DuplicateAgentDetector:
     def __init__(self, node: str) -> None:
         self._node = node
         self._rank = time.time_ns() // 1000

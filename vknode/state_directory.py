@@ -10,7 +10,7 @@ from vknode.errors import FatalError
 _VERSION = 1
 
 
-class StateFolder:
+class StateDirectory:
     def __init__(self, path: Path, *, cluster: str, node: str, provider: str) -> None:
         self._path = path.absolute()
         self._record = self._path / "owner.json"

@@ -23,7 +23,7 @@ import structlog
 from anyio.abc import ByteStream
 from pydantic import BaseModel
 
-from vknode.concurrency import mandate
+from vknode.concurrency import leader_deadline
 from vknode.concurrency.broadcast import Broadcast
 from vknode.concurrency.calls import Calls
 from vknode.concurrency.generators import closing
@@ -38,7 +38,7 @@ from vknode.contract.state import RetryLater, State, checked
 from vknode.errors import FatalError, explain
 from vknode.runtime.adapter import RuntimeProvider
 from vknode.runtime.base import ContainerRuntime
-from vknode.state_folder import StateFolder
+from vknode.state_directory import StateDirectory
 from vknode.telemetry.metrics import PROVIDER_CALLS, PROVIDER_ERRORS
 
 T = TypeVar("T")
@@ -56,9 +56,9 @@ class ProviderSpec:
     node_names: tuple[str, ...]
     state_dir: Path
 
-    def state_folder(self, owner: str) -> StateFolder:
+    def state_directory(self, owner: str) -> StateDirectory:
         node = self.node_names[0]
-        return StateFolder(self.state_dir, cluster=owner, node=node, provider=self.name)
+        return StateDirectory(self.state_dir, cluster=owner, node=node, provider=self.name)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Unsupported(Exception):
     """The provider lacks an optional method."""
 
 
-class Backend:
+class ProviderClient:
     """Its methods raise whatever the provider raises, or TimeoutError."""
 
     def __init__(self, spec: ProviderSpec, owner: str, addresses: Sequence[str]) -> None:
@@ -85,84 +85,84 @@ class Backend:
         self.on_changed: Callable[[str], None] = lambda key: None
         self.on_node_changed: Callable[[str], None] = lambda name: None
         self.on_event: Callable[[str, str, str, bool], None] = lambda *_: None
-        self._state = spec.state_folder(owner)
+        self._state = spec.state_directory(owner)
         self._loop = asyncio.get_running_loop()
         self._calls = Calls()
         self._up = Broadcast(False)
         self._failure = ""
-        self.provider = self._create(addresses)
+        self.declared = self._create(addresses)
         """For reading what it declares. Its methods are called only from here."""
 
     @property
     def takes_updates(self) -> bool:
-        return overrides(self.provider, "update")
+        return overrides(self.declared, "update")
 
     def busy(self, key: str) -> bool:
         return self._calls.busy(key)
 
     async def ping(self, timeout: float) -> None:
-        await self._call("ping", self.provider.ping, timeout=timeout)
+        await self._call("ping", self.declared.ping, timeout=timeout)
 
     async def describe_node(self, name: str) -> NodeDescription:
-        return await self._call(("node", name), self.provider.describe_node, name)
+        return await self._call(("node", name), self.declared.describe_node, name)
 
     async def start(self, run: Run, pod: Pod) -> State:
-        return checked(await self._call(run.key, self.provider.start, run, pod))
+        return checked(await self._call(run.key, self.declared.start, run, pod))
 
     async def update(self, run: Run, pod: Pod) -> None:
-        await self._call(run.key, self.provider.update, run, pod)
+        await self._call(run.key, self.declared.update, run, pod)
 
     async def stop(self, run: Run, grace: float) -> State | None:
         # A provider may sit out the grace period inside the call.
-        timeout = self.provider.call_timeout + grace
-        state = await self._call(run.key, self.provider.stop, run, grace, timeout=timeout)
+        timeout = self.declared.call_timeout + grace
+        state = await self._call(run.key, self.declared.stop, run, grace, timeout=timeout)
         return None if state is None else checked(state)
 
     async def remove(self, run: Run) -> None:
-        await self._call(run.key, self.provider.remove, run)
+        await self._call(run.key, self.declared.remove, run)
 
     async def discover(self) -> list[Run]:
-        return list(await self._call("discover", self.provider.discover))
+        return list(await self._call("discover", self.declared.discover))
 
     async def observe(self, runs: Mapping[str, Run]) -> dict[str, State]:
         """Observe those of `runs` that are in no other call."""
 
         async def observe(free: list[str]) -> dict[str, State]:
-            states = await self.provider.observe([runs[key] for key in free]) if free else {}
+            states = await self.declared.observe([runs[key] for key in free]) if free else {}
             return {key: checked(states[key]) for key in free if key in states}
 
-        timeout = self.provider.call_timeout
+        timeout = self.declared.call_timeout
         with _measured("observe"):
             await self._wait_up(timeout)
             return await self._calls.call_batch("observe", runs, observe, timeout)
 
     async def logs(self, run: Run, options: LogOptions) -> AsyncGenerator[LogChunk, None]:
-        async with self._for_a_user("logs"), closing(self.provider.logs(run, options)) as chunks:
+        async with self._for_a_user("logs"), closing(self.declared.logs(run, options)) as chunks:
             async for chunk in chunks:
                 yield chunk
                 await anyio.lowlevel.checkpoint()  # a provider that never waits must not starve us
 
     async def exec(self, run: Run, command: Sequence[str], streams: Streams) -> int:
         async with self._for_a_user("exec"):
-            return await self.provider.exec(run, command, streams)
+            return await self.declared.exec(run, command, streams)
 
     async def attach(self, run: Run, streams: Streams) -> None:
         async with self._for_a_user("attach"):
-            await self.provider.attach(run, streams)
+            await self.declared.attach(run, streams)
 
     async def port_forward(self, run: Run, port: int) -> ByteStream:
         async with self._for_a_user("port-forward"):
-            with anyio.fail_after(self.provider.call_timeout):
-                return await self.provider.port_forward(run, port)
+            with anyio.fail_after(self.declared.call_timeout):
+                return await self.declared.port_forward(run, port)
 
     async def stats(self, node: str, runs: Sequence[Run]) -> Stats:
         async with self._for_a_user("stats"):
-            return await self._call(("stats", node), self.provider.stats, node, runs)
+            return await self._call(("stats", node), self.declared.stats, node, runs)
 
     @asynccontextmanager
     async def _for_a_user(self, feature: str) -> AsyncIterator[None]:
-        await self._wait_up(self.provider.call_timeout)
-        await mandate.confirm()
+        await self._wait_up(self.declared.call_timeout)
+        await leader_deadline.confirm()
         try:
             yield
         except NotImplementedError:
@@ -217,7 +217,7 @@ class Backend:
         if leaving.is_set():
             return
         try:
-            async with self.provider.lifespan():
+            async with self.declared.lifespan():
                 self._failure = ""
                 self._up.set(True)
                 try:
@@ -242,7 +242,7 @@ class Backend:
         *arguments: object,
         timeout: float | None = None,
     ) -> T:
-        timeout = timeout or self.provider.call_timeout
+        timeout = timeout or self.declared.call_timeout
         with _measured(method.__name__):
             await self._wait_up(timeout)
             return await self._calls.call(lane, partial(method, *arguments), timeout)

@@ -4,10 +4,10 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from vknode.kube import cache as cache_module
-from vknode.kube.cache import Cache
+from vknode.kube import informer as informer_module
 from vknode.kube.connection import connect
 from vknode.kube.errors import ApiError
+from vknode.kube.informer import Informer
 from vknode.kube.kubeconfig import find_target
 
 MAPS = "/api/v1/namespaces/default/configmaps"
@@ -48,7 +48,7 @@ class Script:
 
 async def played(script):
     changes = []
-    cache = Cache(script, "/x", {}, lambda key, obj: changes.append((key, bool(obj))))
+    cache = Informer(script, "/x", {}, lambda key, obj: changes.append((key, bool(obj))))
     with anyio.move_on_after(60):
         await cache.run()
     return cache, changes
@@ -88,7 +88,7 @@ async def test_pages_and_very_large_objects_come_through_from_a_real_server(
         metadata = {"name": f"{name}-{suffix}", "labels": {"test": name}}
         api.create(MAPS, {"metadata": metadata, **content})
 
-    monkeypatch.setattr(cache_module, "_PAGE", 2)
+    monkeypatch.setattr(informer_module, "_PAGE", 2)
     for number in range(5):
         create(number, binaryData={"b": base64.b64encode(b"\0").decode()})
     arrived = anyio.Event()
@@ -101,7 +101,7 @@ async def test_pages_and_very_large_objects_come_through_from_a_real_server(
         connect(lambda: find_target(control_plane.kubeconfig, None)) as connection,
         anyio.create_task_group() as tasks,
     ):
-        cache = Cache(connection.watches, MAPS, {"labelSelector": f"test={name}"}, changed)
+        cache = Informer(connection.watches, MAPS, {"labelSelector": f"test={name}"}, changed)
         tasks.start_soon(cache.run)
         with anyio.fail_after(30):
             await cache.wait_synced()
