@@ -43,6 +43,9 @@ class BaseProvider(ABC):
     """Seconds between calls of `observe` for runs that `context.changed` has not named."""
     call_timeout: float = 120
     """The deadline of each call about runs, in seconds."""
+    survives_outage: bool = False
+    """Set it if runs go on while `ping` fails. New pods then stay away, and none is evicted: the
+    Node stays Ready, and its `NetworkUnavailable` condition turns True with the cause."""
 
     context: Context
 

@@ -75,7 +75,19 @@ class Pods:
         )
         provider.on_changed, provider.on_event = self._hinted, self._record
 
+    @property
+    def informers(self) -> tuple[Informer, ...]:
+        """Those that must have listed before any pod is worked on."""
+        return self._informer, self._tools.resolver.services
+
+    async def watch(self) -> None:
+        """Follow pods and Services. This writes nothing and calls no provider."""
+        async with anyio.create_task_group() as tasks:
+            for informer in self.informers:
+                tasks.start_soon(supervise, "watch", informer.run)
+
     async def run(self) -> None:
+        """Work on the pods, once `watch` has listed them."""
         QUEUE_DEPTH.set_function(partial(len, self._tools.controller.queue))
         for phase in ("Pending", "Running", "Succeeded", "Failed"):
             PODS.labels(phase).set_function(partial(self._count, phase))
@@ -95,8 +107,6 @@ class Pods:
     async def _run(self) -> None:
         tools = self._tools
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(supervise, "pod watch", self._informer.run)
-            tasks.start_soon(supervise, "service watch", tools.resolver.services.run)
             await self._informer.wait_synced()
             await tools.resolver.services.wait_synced()
             tasks.start_soon(supervise, "observer", tools.observer.run)

@@ -50,6 +50,7 @@ class RuntimeProvider(Provider):
         self.needs_files = self._runtime.needs_files
         self.poll_interval = self._runtime.poll_interval
         self.call_timeout = self._runtime.call_timeout
+        self.survives_outage = self._runtime.survives_outage
         self._calls = Calls()
         self._actions = Actions(self._runtime, self._calls)
         self._groups: dict[str, Group] = {}
