@@ -62,7 +62,7 @@ def test_a_state_directory_that_is_not_ours_is_refused_and_left_as_it_is(tmp_pat
     (tmp_path / "owner.json").write_text(theirs)
     with pytest.raises(FatalError, match=f"{cause}.*--state-dir"):
         StateDirectory(tmp_path, cluster="c", node="n", provider="p").claim()
-    assert [each.read_text() for each in tmp_path.iterdir()] == [theirs]
+    assert [file.read_text() for file in tmp_path.iterdir()] == [theirs]
 
 
 @pytest.mark.real_time
@@ -72,12 +72,12 @@ async def test_a_process_folder_of_version_1(tmp_path):
         ' "exit_code": 7, "finished_at": 3.0}'
     )
     (tmp_path / "log.4").write_bytes(bytes.fromhex("0000000077359400 02 00000003") + b"hi\n")
-    began, wrote, ended = (datetime.fromtimestamp(each, UTC) for each in (1, 2, 3))
+    began, wrote, ended = (datetime.fromtimestamp(seconds, UTC) for seconds in (1, 2, 3))
     container = Container(tmp_path)
     assert container.state() == Ended(
         exit_code=7, started_at=began, finished_at=ended, handle=tmp_path.name
     )
-    ((stream, chunk),) = [each async for each in read_log(container, follow=False)]
+    ((stream, chunk),) = [piece async for piece in read_log(container, follow=False)]
     assert (stream, chunk.data, chunk.time) == (2, b"hi\n", wrote)
 
 

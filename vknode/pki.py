@@ -101,7 +101,7 @@ def _subject(name: str, groups: Sequence[str]) -> x509.Name:
 
 
 def _alternatives(addresses: Sequence[str]) -> x509.SubjectAlternativeName:
-    return x509.SubjectAlternativeName(x509.IPAddress(ip_address(each)) for each in addresses)
+    return x509.SubjectAlternativeName(x509.IPAddress(ip_address(address)) for address in addresses)
 
 
 def _pem(key: ec.EllipticCurvePrivateKey) -> bytes:

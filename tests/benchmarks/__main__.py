@@ -11,7 +11,7 @@ from tests.benchmarks.workloads import COMPARED, OURS_ALONE
 
 
 def main():
-    known = {each.__name__: each for each in COMPARED + OURS_ALONE}
+    known = {workload.__name__: workload for workload in COMPARED + OURS_ALONE}
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("--only", action="append", choices=known, help="a workload; else all")
     parser.add_argument(

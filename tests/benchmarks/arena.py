@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from tests.benchmarks.floor import bare_node
-from tests.benchmarks.wire import each, send, session, watch
+from tests.benchmarks.wire import for_all, send, session, watch
 from tests.deploy.cluster import DEPLOY
 from tests.support.agents import ROOT, VKNODE, metric
 from tests.support.api import LEASES, audit_log, condition, edited, seconds
@@ -82,7 +82,7 @@ async def arena(contestant, nodes, *, as_account=False):
                     ring = Arena(plane, client, psutil.Process(process.pid), nodes, log)
                     if kind_of(contestant).startswith("kwok"):  # it only manages Nodes
                         await asyncio.sleep(2)
-                        await each(range(nodes), ring.create_node)
+                        await for_all(range(nodes), ring.create_node)
                     await ring.wait_for_nodes()
                     yield ring
             finally:
@@ -178,7 +178,7 @@ class Arena:
         try:
             async with asyncio.timeout(PATIENCE * max(1, count / 2000)):
                 if pause is None:
-                    await each(names, self._create_pod)
+                    await for_all(names, self._create_pod)
                 for number, name in enumerate(names if pause else (), start=1):
                     await self._create_pod(name)
                     await reach(number)
@@ -190,7 +190,7 @@ class Arena:
         return bound, ready
 
     async def delete_pods(self, names):
-        await each(names, lambda name: send(self._client, "DELETE", f"{PODS}/{name}"))
+        await for_all(names, lambda name: send(self._client, "DELETE", f"{PODS}/{name}"))
         async with asyncio.timeout(5 * PATIENCE):
             while (await send(self._client, "GET", f"{PODS}?limit=1"))["items"]:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)

@@ -10,7 +10,7 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tests.benchmarks.wire import WIDTH, each, send, session, watch
+from tests.benchmarks.wire import WIDTH, for_all, send, session, watch
 from tests.support.api import LEASES
 
 INTERVAL = 10
@@ -34,8 +34,8 @@ def running(pod):
         "startTime": now(),
         "conditions": [{"type": kind, "status": "True"} for kind in kinds],
         "containerStatuses": [
-            {"name": each["name"], "image": each["image"], **state}
-            for each in pod["spec"]["containers"]
+            {"name": container["name"], "image": container["image"], **state}
+            for container in pod["spec"]["containers"]
         ],
     }
 
@@ -69,7 +69,7 @@ async def main(kubeconfig, count):
 
     async with session(kubeconfig) as client, asyncio.TaskGroup() as tasks:
         version = (await send(client, "GET", "/api/v1/pods"))["metadata"]["resourceVersion"]
-        tasks.create_task(each(range(count), register))
+        tasks.create_task(for_all(range(count), register))
         async for kind, pod in watch(client, "/api/v1/pods", version):
             if kind == "ADDED":
                 tasks.create_task(start(pod))

@@ -37,7 +37,7 @@ async def watch(client, path, version):
                 yield event["type"], event["object"]
 
 
-async def each(items, action):
+async def for_all(items, action):
     """With WIDTH at a time."""
     remaining = iter(items)
 

@@ -104,5 +104,5 @@ def test_a_killed_agent_leaves_no_key_in_the_temporary_folder(spawn_agent, tmp_p
     agent = spawn_agent({"TMPDIR": str(temporary)})
     agent.wait_logged("node.ready")
     agent.kill()
-    left = b"".join(each.read_bytes() for each in temporary.iterdir())
+    left = b"".join(file.read_bytes() for file in temporary.iterdir())
     assert (b"CERTIFICATE" in left, b"PRIVATE KEY" in left) == (True, False)

@@ -47,7 +47,7 @@ def python(podman, image, *arguments):
 def test_the_packages_are_the_pinned_ones(podman, image):
     installed = set(python(podman, image, "-m", "pip", "list", "--format=freeze").split())
     unpinned = installed - set((ROOT / "constraints.txt").read_text().split())
-    assert {each.split("==")[0] for each in unpinned} - {"pip", "setuptools"} == {"vknode"}
+    assert {package.split("==")[0] for package in unpinned} - {"pip", "setuptools"} == {"vknode"}
 
 
 def test_no_module_is_compiled_at_start(podman, image):

@@ -45,6 +45,7 @@ def variables_of(container):
     """What a kubelet would set in a pod whose address is loopback."""
     fields = {"status.podIP": "127.0.0.1"}
     return {
-        each["name"]: each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
-        for each in container["env"]
+        variable["name"]: variable.get("value")
+        or fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+        for variable in container["env"]
     }

@@ -30,7 +30,7 @@ def environment(cluster, tmp_path):
 @pytest.fixture
 def start_replica(cluster, environment, tmp_path):
     command, *arguments = arguments_of(cluster.container())
-    pairs = (each.removeprefix("--").partition("=") for each in arguments)
+    pairs = (argument.removeprefix("--").partition("=") for argument in arguments)
     settings = {name: value or "true" for name, _, value in pairs}
     replicas = []
 
@@ -48,9 +48,9 @@ def start_replica(cluster, environment, tmp_path):
 def wait_for_probes(replica, spec):
     port = replica.wait_logged("health.listening")["port"]
     probes = [spec[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
-    ports = {each["name"]: each["containerPort"] for each in spec["ports"]}
-    assert all(f"--metrics-addr=:{ports[each['port']]}" in spec["args"] for each in probes)
-    paths = [each["path"] for each in probes]
+    ports = {declared["name"]: declared["containerPort"] for declared in spec["ports"]}
+    assert all(f"--metrics-addr=:{ports[probe['port']]}" in spec["args"] for probe in probes)
+    paths = [probe["path"] for probe in probes]
     until(lambda: all(http_get(port, path)[0] == 200 for path in paths), "the probes to pass")
 
 
@@ -81,8 +81,10 @@ def test_two_replicas_run_a_deployment_and_hand_over_with_no_403(cluster, start_
     until(lambda: not space.pods(), "the new leader to finish the pods")
     stop(standby)
 
-    refused = [each for each in audit(cluster, ACCOUNT) if each["responseStatus"]["code"] == 403]
-    assert [(each["verb"], each["requestURI"]) for each in refused] == []
+    refused = [
+        request for request in audit(cluster, ACCOUNT) if request["responseStatus"]["code"] == 403
+    ]
+    assert [(request["verb"], request["requestURI"]) for request in refused] == []
 
 
 def test_its_rights_are_enough_for_exec_attach_and_port_forward(cluster, start_replica):
@@ -112,7 +114,7 @@ def test_its_rights_are_enough_for_exec_attach_and_port_forward(cluster, start_r
                 assert connection.recv(5) == b"hello"
         finally:
             forward.kill()
-    assert all(each["responseStatus"]["code"] != 403 for each in audit(cluster, ACCOUNT))
+    assert all(request["responseStatus"]["code"] != 403 for request in audit(cluster, ACCOUNT))
 
 
 def test_heartbeats_and_nothing_else_get_a_nodes_priority(cluster, start_replica):
@@ -125,14 +127,16 @@ def test_heartbeats_and_nothing_else_get_a_nodes_priority(cluster, start_replica
         families = text_string_to_metric_families(cluster.kubectl("get", "--raw=/metrics"))
         labels = {"flow_schema": "vknode", "priority_level": "node-high"}
         name = "apiserver_flowcontrol_dispatched_requests_total"
-        samples = (each for family in families for each in family.samples)
-        return sum(each.value for each in samples if (each.name, each.labels) == (name, labels))
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            sample.value for sample in samples if (sample.name, sample.labels) == (name, labels)
+        )
 
     def heartbeats():
         return {
-            each["auditID"]
-            for each in audit(cluster, ACCOUNT)
-            if each.get("objectRef", {}).get("resource") in ("leases", "nodes")
+            request["auditID"]
+            for request in audit(cluster, ACCOUNT)
+            if request.get("objectRef", {}).get("resource") in ("leases", "nodes")
         }
 
     until(lambda: dispatched() == len(heartbeats()) > 0, "the FlowSchema to count them all", 10)

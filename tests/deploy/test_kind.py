@@ -12,4 +12,4 @@ def test_every_command_names_the_kind_clusters_own_context():
     calls = re.findall(r"^(?:kubectl|\S*vknode run) .*", script, re.M)
     own = "--kubeconfig=build/kind.kubeconfig --context=kind-vknode "
     assert len(calls) > 1
-    assert [each for each in calls if own not in each] == []
+    assert [call for call in calls if own not in call] == []

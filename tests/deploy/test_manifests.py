@@ -55,7 +55,7 @@ def test_the_agent_is_never_scheduled_on_a_virtual_node(cluster):
 
     def refused():
         messages = [condition(pod, "PodScheduled").get("message") for pod in cluster.agent_pods()]
-        return ["node affinity" in str(each) for each in messages] == [True, True]
+        return ["node affinity" in str(message) for message in messages] == [True, True]
 
     def hosts():
         return [pod["spec"].get("nodeName") for pod in cluster.agent_pods()]
@@ -81,5 +81,5 @@ def test_the_fleet_overlay_gives_each_replica_its_own_node_names(cluster):
     assert not cluster.api.get("/apis/apps/v1/namespaces/vknode/deployments")["items"]
     container = cluster.agent_pods()[0]["spec"]["containers"][0]
     assert "--nodes=1000" in container["args"]
-    sources = {each["name"]: each.get("valueFrom") for each in container["env"]}
+    sources = {variable["name"]: variable.get("valueFrom") for variable in container["env"]}
     assert sources["VKNODE_NODE_NAME"]["fieldRef"]["fieldPath"] == "metadata.name"

@@ -61,4 +61,4 @@ async def test_identical_events_raise_a_count_on_a_real_server(control_plane, ap
             while len(events := api.events(name)) < 2:  # noqa: ASYNC110
                 await anyio.sleep(0.05)
         tasks.cancel_scope.cancel()
-    assert {each["message"]: each["count"] for each in events} == {"same": 3, "last": 1}
+    assert {event["message"]: event["count"] for event in events} == {"same": 3, "last": 1}

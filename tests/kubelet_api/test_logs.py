@@ -20,7 +20,7 @@ def test_options_give_the_same_however_a_provider_cuts_its_log(pieces, tail, lim
 
     async def read():
         query = {"tailLines": str(tail), "limitBytes": str(limit), "timestamps": str(stamps)}
-        return b"".join([each async for each in shaped(source, LogQuery.of(query))]).decode()
+        return b"".join([piece async for piece in shaped(source, LogQuery.of(query))]).decode()
 
     lines = "".join(pieces).splitlines(keepends=True)[-tail:] if tail else []
     stamp = "2030-01-01T00:00:00.000000000Z " * stamps
@@ -40,4 +40,4 @@ async def test_a_tail_survives_a_rotation_between_its_two_readings():
         for number in range(next(firsts), 10):
             yield LogChunk(data=b"%d\n" % number, time=TIME.replace(second=number))
 
-    assert [each async for each in shaped(source, LogQuery.of({"tailLines": "1"}))] == [b"9\n"]
+    assert [piece async for piece in shaped(source, LogQuery.of({"tailLines": "1"}))] == [b"9\n"]

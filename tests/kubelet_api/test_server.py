@@ -65,7 +65,8 @@ def test_strangers_get_401_and_too_few_rights_403(serve, control_plane, api, nam
 
     def reviews():
         return sum(
-            "reviews" in each["requestURI"] for each in audit(control_plane, f"system:node:{name}")
+            "reviews" in request["requestURI"]
+            for request in audit(control_plane, f"system:node:{name}")
         )
 
     before = reviews()
@@ -187,7 +188,7 @@ def test_pods_run_while_a_request_is_unapproved_and_its_certificate_is_renewed(
         control_plane.kubectl(*logs.named("certificate.unapproved")[-1]["hint"].split()[1:])
         until(lambda n=count: len(logs.named("certificate.issued")) == n, "its certificate")
         seen.add(x509.load_der_x509_certificate(client.certificate()))
-    assert [each.issuer.rfc4514_string() for each in seen] == ["CN=vknode-dev"] * 2
+    assert [certificate.issuer.rfc4514_string() for certificate in seen] == ["CN=vknode-dev"] * 2
 
 
 async def test_a_request_that_is_approved_but_never_signed_is_explained(logs):
@@ -214,7 +215,7 @@ async def test_a_certificate_is_renewed_at_70_percent_of_its_life():
         await csr.keep_signed(
             Client(), "n", ["127.0.0.1"], lambda _: times.append(anyio.current_time())
         )
-    assert [round(each / 3600) for each in times] == [0, 70]
+    assert [round(moment / 3600) for moment in times] == [0, 70]
 
 
 def test_a_client_that_begins_no_handshake_is_hung_up_on(serve, monkeypatch):

@@ -58,7 +58,7 @@ def candidate(control_plane, space, spawn_agent, scheduler, tmp_path):
 def writes(control_plane, space):
     def writes(pod):
         requests = audit(control_plane, f"{space.name}-{pod}")
-        return [each for each in requests if each["verb"] not in ("get", "list", "watch")]
+        return [request for request in requests if request["verb"] not in ("get", "list", "watch")]
 
     return writes
 
@@ -102,7 +102,9 @@ def test_a_leader_that_wakes_past_its_lease_begins_nothing(space, candidate, sch
     first.send_signal(signal.SIGCONT)
     first.wait_logged("election.lost")
     first.wait_logged("election.standing_by")
-    assert [each for each in writes("a") if seconds(each["requestReceivedTimestamp"]) > woken] == []
+    assert [
+        write for write in writes("a") if seconds(write["requestReceivedTimestamp"]) > woken
+    ] == []
     assert len(scheduler.history()) == 5
 
     second.terminate()

@@ -40,19 +40,21 @@ def test_a_fleet_shares_its_watches_and_port_and_spreads_its_renewals(
     busy, idle = figures(nodes[7]), figures(nodes[8])
     memory = "node_memory_working_set_bytes", None
     assert busy[memory].value > idle[memory].value
-    assert [("container_start_time_seconds", "main") in each for each in (busy, idle)] == [
+    assert [("container_start_time_seconds", "main") in usage for usage in (busy, idle)] == [
         True,
         False,
     ]
 
     def requests(verb):
-        return [each for each in audit(control_plane, name) if each["verb"] == verb]
+        return [request for request in audit(control_plane, name) if request["verb"] == verb]
 
     until(lambda: len(requests("update")) >= 60, "three rounds of renewals")
-    order = [int(each["objectRef"]["name"].rpartition("-")[2]) for each in requests("update")[-20:]]
+    order = [
+        int(update["objectRef"]["name"].rpartition("-")[2]) for update in requests("update")[-20:]
+    ]
     assert sum((b - a) % 20 == 1 for a, b in pairwise(order)) >= 10
-    assert len({each["auditID"] for each in requests("watch")}) == 3
-    created = Counter(each["objectRef"]["resource"] for each in requests("create"))
+    assert len({watch["auditID"] for watch in requests("watch")}) == 3
+    created = Counter(create["objectRef"]["resource"] for create in requests("create"))
     assert (created["nodes"], created["leases"]) == (20, 20)
     agent.stop()
     assert not any(api.node(node["metadata"]["name"]) for node in nodes)

@@ -53,8 +53,8 @@ def test_a_node_identity_is_never_refused_and_at_rest_sends_one_put_per_renewal(
     before = len(audit(control_plane, f"system:node:{name}"))
     api.renewals(name, 5)
     requests = audit(control_plane, f"system:node:{name}")
-    assert [each for each in requests if each["responseStatus"]["code"] == 403] == []
-    at_rest = [(each["verb"], each["requestURI"]) for each in requests[before:]]
+    assert [request for request in requests if request["responseStatus"]["code"] == 403] == []
+    at_rest = [(request["verb"], request["requestURI"]) for request in requests[before:]]
     assert set(at_rest) == {("update", f"{LEASES}/{name}")}
     assert 4 <= len(at_rest) <= 7
 

@@ -43,8 +43,10 @@ def test_nothing_is_written_when_the_server_only_respelt_a_quantity():
 
 def test_the_transition_time_moves_only_with_the_status():
     conditions = patch(held(), ping=PingResult(False, "down"))["status"]["conditions"]
-    assert {each["type"] for each in conditions if each["lastTransitionTime"] == "now"} == {"Ready"}
-    assert {each["lastHeartbeatTime"] for each in conditions} == {"now"}
+    assert {
+        condition["type"] for condition in conditions if condition["lastTransitionTime"] == "now"
+    } == {"Ready"}
+    assert {condition["lastHeartbeatTime"] for condition in conditions} == {"now"}
 
 
 @pytest.mark.parametrize("ping", [HEALTHY, PingResult(False, "down")])

@@ -13,8 +13,8 @@ async def verdicts(ping, seconds):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(keep_pinging, lambda: calls.call("ping", ping, 5), 10, 3, result)
             await result.wait(0)
-            async for each in result:
-                seen.append((anyio.current_time(), each.healthy, each.cause))
+            async for latest in result:
+                seen.append((anyio.current_time(), latest.healthy, latest.cause))
     return seen
 
 

@@ -65,7 +65,7 @@ def test_a_new_node_has_what_the_flags_say(api, name, start_agent):
     annotations, status = node["metadata"]["annotations"], node["status"]
     assert (annotations["note"], annotations["vknode/provider"]) == ("a, b", "mock")
     assert node["spec"]["providerID"] == "x://1"
-    assert [each["address"] for each in status["addresses"]] == ["127.0.0.1", "::1"]
+    assert [address["address"] for address in status["addresses"]] == ["127.0.0.1", "::1"]
     capacity = {"cpu": "8", "memory": "256Gi", "pods": "1k", "nvidia.com/gpu": "2"}
     assert status["capacity"] == status["allocatable"] == capacity
 
@@ -76,7 +76,7 @@ def test_a_restart_can_add_an_address_and_a_provider_id(api, name, start_agent):
     first.stop()
     start_agent(node_ip="127.0.0.2,::1", provider_id="x://1")
     until(lambda: api.node(name)["spec"].get("providerID") == "x://1", "the provider ID")
-    assert [each["address"] for each in api.node(name)["status"]["addresses"]] == [
+    assert [address["address"] for address in api.node(name)["status"]["addresses"]] == [
         "127.0.0.2",
         "::1",
     ]
@@ -120,7 +120,7 @@ def test_one_failed_ping_changes_nothing_and_many_give_the_cause(api, name, star
 
     steered.failures = 10_000
     assert "the rack is on fire" in condition(api.wait_ready(name, "False"))["message"]
-    until(lambda: "NodeNotReady" in {each["reason"] for each in api.events(name)}, "an Event")
+    until(lambda: "NodeNotReady" in {event["reason"] for event in api.events(name)}, "an Event")
     steered.failures = 0
     api.wait_ready(name)
 
@@ -208,7 +208,9 @@ def test_network_unavailable_is_cleared_at_a_bounded_rate(
         time.sleep(0.03)
     until(lambda: condition(api.node(name), "NetworkUnavailable")["status"] == "False", "repair")
     writes = [
-        each for each in audit(control_plane, f"system:node:{name}") if each["verb"] == "patch"
+        request
+        for request in audit(control_plane, f"system:node:{name}")
+        if request["verb"] == "patch"
     ]
     assert 2 <= len(writes) <= 2 * (time.monotonic() - started) + 2
 
@@ -222,7 +224,7 @@ def test_a_foreign_node_is_refused_before_any_write_unless_adopted(
     error = start_agent(delete_node_on_exit=True).failure()
     assert type(error) is vknode.FatalError
     assert "--adopt-node" in str(error)
-    verbs = {each["verb"] for each in audit(control_plane, f"system:node:{name}")}
+    verbs = {request["verb"] for request in audit(control_plane, f"system:node:{name}")}
     assert verbs <= {"get", "list", "watch"}
 
     start_agent(adopt_node=True)

@@ -98,7 +98,7 @@ class Host:
     def processes(self):
         """Those of our pods, which are known by a variable."""
         found = psutil.process_iter(["environ", "cmdline"])
-        return [each for each in found if self._marks(each.info["environ"] or {})]
+        return [process for process in found if self._marks(process.info["environ"] or {})]
 
     def _marks(self, variables):
         return f"{self.space.name.upper().replace('-', '_')}_SERVICE_HOST" in variables
@@ -107,9 +107,9 @@ class Host:
         return []
 
     def check_nothing_is_left(self):
-        for each in self._commands:
-            with each:
-                each.kill()
+        for command in self._commands:
+            with command:
+                command.kill()
         if self.agent:
             if self.agent.poll() is not None:
                 self.start()

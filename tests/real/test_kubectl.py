@@ -35,7 +35,7 @@ def pod(host):
 
 
 def sleepers(host):
-    return [each for each in host.processes() if each.info["cmdline"] == ["sleep", "599"]]
+    return [process for process in host.processes() if process.info["cmdline"] == ["sleep", "599"]]
 
 
 def test_logs_with_every_option(host):

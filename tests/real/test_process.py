@@ -45,7 +45,7 @@ def test_a_killed_shim_takes_its_processes_along_but_never_a_reused_pid(process)
         status_of(process.space.wait_ready(name))["containerID"].split("//")[1]
         for name in ("p", "reused")
     ]
-    files = [process.state / "processes" / each / "status.json" for each in folders]
+    files = [process.state / "processes" / key / "status.json" for key in folders]
     records = [json.loads(file.read_text()) for file in files]
     with subprocess.Popen(["sleep", "600"], start_new_session=True) as stranger:
         try:

@@ -36,7 +36,7 @@ def test_every_kind_of_volume_is_read_and_updated_live(host):
         {"name": "host", "hostPath": {"path": str(shared), "type": "Directory"}},
     ]
     mounts = [
-        *(mount(each["name"]) for each in volumes[:4]),
+        *(mount(volume["name"]) for volume in volumes[:4]),
         mount("both", "/config/nested"),
         mount("host", "/etc/new/place", readOnly=True),
         mount("config", "/etc/single", subPath="a"),
@@ -54,7 +54,7 @@ def test_every_kind_of_volume_is_read_and_updated_live(host):
     host.run(host.sh(script, volumeMounts=mounts), volumes=volumes, restartPolicy="Never")
     space.wait_ready()
     until(lambda: space.name in host.logs(), "the first reading")
-    assert [oct(each.stat().st_mode)[-3:] for each in (host.state, host.state / "pods")] == [
+    assert [oct(path.stat().st_mode)[-3:] for path in (host.state, host.state / "pods")] == [
         "700"
     ] * 2
     space.api.patch(space.path("configmaps", "c"), {"data": {"a": "two", "b": None}})
@@ -104,7 +104,7 @@ def test_exit_codes_and_termination_messages(host):
     )
     pod = host.space.wait_phase("Failed")
     ends = [terminated(pod, name) for name in ("file", "log", "parent")]
-    assert [each["exitCode"] for each in ends] == [7, 255, 0]
+    assert [end["exitCode"] for end in ends] == [7, 255, 0]
     assert ends[0]["message"] == "why"
     assert ends[1]["message"].split() == [str(n) for n in range(21, 101)]
     until(lambda: not host.processes(), "the children to end with their container")
@@ -153,7 +153,7 @@ def test_hooks_by_exec_and_by_http_are_seen_in_a_helper_pods_log(host, port):
     def seen():
         log = host.logs(pod="helper")
         return [
-            each for each in ("/post-exec", "/post-http", "/pre-exec", "/pre-http") if each in log
+            path for path in ("/post-exec", "/post-http", "/pre-exec", "/pre-http") if path in log
         ]
 
     host.space.wait_ready()

@@ -36,8 +36,10 @@ def http_get(port, path):
 
 def metric(port, name, **labels):
     families = text_string_to_metric_families(http_get(port, "/metrics")[1])
-    samples = [each for family in families for each in family.samples]
-    return next(each.value for each in samples if (each.name, each.labels) == (name, labels))
+    samples = [sample for family in families for sample in family.samples]
+    return next(
+        sample.value for sample in samples if (sample.name, sample.labels) == (name, labels)
+    )
 
 
 class AgentThread:

@@ -17,7 +17,7 @@ RBAC = "/apis/rbac.authorization.k8s.io/v1"
 
 def condition(obj, kind="Ready"):
     conditions = (obj or {}).get("status", {}).get("conditions", [])
-    return next((each for each in conditions if each["type"] == kind), {})
+    return next((entry for entry in conditions if entry["type"] == kind), {})
 
 
 def seconds(timestamp):

@@ -63,6 +63,8 @@ class Engine:
 
     def import_image(self, name, archive, *changes):
         """Make an image of a root file system in a tar file."""
-        changes = [f"--change={each}" for each in ("ENV PATH=/usr/sbin:/usr/bin:/bin", *changes)]
+        changes = [
+            f"--change={change}" for change in ("ENV PATH=/usr/sbin:/usr/bin:/bin", *changes)
+        ]
         self("import", *changes, archive, name)
         return name

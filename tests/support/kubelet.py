@@ -36,4 +36,4 @@ class Kubelet:
 def samples(text):
     """By name and container."""
     families = text_string_to_metric_families(text)
-    return {(s.name, s.labels.get("container")): s for each in families for s in each.samples}
+    return {(s.name, s.labels.get("container")): s for family in families for s in family.samples}

@@ -100,4 +100,6 @@ class Podman(Engine):
     def _mounts(self):
         """Those in our folder, innermost first."""
         points = (line.split()[1] for line in Path("/proc/mounts").read_text().splitlines())
-        return sorted((each for each in points if each.startswith(f"{self.folder}/")), reverse=True)
+        return sorted(
+            (point for point in points if point.startswith(f"{self.folder}/")), reverse=True
+        )

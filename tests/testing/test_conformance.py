@@ -104,7 +104,7 @@ class Careless(Sound):
 def run(provider, word, folder):
     suite = Conformance()
     suite.provider, suite.timeout = type("Fresh", (provider,), {"runs": {}}), 0.5
-    (name,) = (each for each in dir(suite) if each.startswith("test_") and word in each)
+    (name,) = (method for method in dir(suite) if method.startswith("test_") and word in method)
     getattr(suite, name)(folder)
 
 

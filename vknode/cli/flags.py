@@ -44,7 +44,7 @@ class FlagParser(argparse.ArgumentParser):
         if unknown:
             word = unknown[0].partition("=")[0]
             close = difflib.get_close_matches(word.lower(), self._flags, n=1)
-            self.error(f"{word}: unknown flag" + "".join(f" (is it {each}?)" for each in close))
+            self.error(f"{word}: unknown flag" + "".join(f" (is it {guess}?)" for guess in close))
         return vars(given)
 
     def error(self, message: str) -> NoReturn:

@@ -30,7 +30,7 @@ class Cluster:
 
     @property
     def only_loopback(self) -> bool:
-        return all(ip_address(each).is_loopback for each in self.our_addresses)
+        return all(ip_address(address).is_loopback for address in self.our_addresses)
 
 
 async def wait_for_cluster(

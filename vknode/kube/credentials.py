@@ -117,7 +117,7 @@ async def _run_plugin(plugin: Object, cluster: Object) -> Object:
     if plugin.get("provideClusterInfo"):
         spec["cluster"] = {key: value for key, value in cluster.items() if key != "extensions"}
     request = {"apiVersion": plugin.get("apiVersion"), "kind": "ExecCredential", "spec": spec}
-    variables = {each["name"]: each["value"] for each in plugin.get("env") or ()}
+    variables = {variable["name"]: variable["value"] for variable in plugin.get("env") or ()}
     try:
         with anyio.fail_after(_PLUGIN_TIMEOUT):
             done = await anyio.run_process(

@@ -19,7 +19,9 @@ def annotations_of(obj: Object) -> dict[str, str]:
 
 
 def conditions_of(obj: Object) -> dict[str, Object]:
-    return {each["type"]: each for each in obj.get("status", {}).get("conditions") or ()}
+    return {
+        condition["type"]: condition for condition in obj.get("status", {}).get("conditions") or ()
+    }
 
 
 def path_of(pod: Object) -> str:
@@ -38,7 +40,7 @@ def container_statuses_of(pod: Mapping[str, Any] | None) -> dict[str, Object]:
     """By name, init containers included."""
     status = (pod or {}).get("status", {})
     statuses = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
-    return {each["name"]: each for each in statuses}
+    return {container["name"]: container for container in statuses}
 
 
 def full_name_of(obj: Object) -> str:

@@ -92,16 +92,16 @@ async def serve_kubelet_api(
             renew = signed if options.tls.rotate else tls.keep_certificate
             tasks.start_soon(supervise, "certificate", renew)
             await tls.authority_sought.wait()  # until then, callers wait in the sockets' queues
-            for each in sockets:
+            for listener in sockets:
                 servers.append(
                     await asyncio.get_running_loop().create_server(
                         runner.server,
-                        sock=each,
+                        sock=listener,
                         ssl=tls.context,
                         ssl_handshake_timeout=_TLS_HANDSHAKE_TIMEOUT,
                     )
                 )
-                host, port = each.getsockname()[:2]
+                host, port = listener.getsockname()[:2]
                 log.info("kubelet_api.listening", host=host, port=port)
     finally:
         for server in servers:

@@ -88,15 +88,15 @@ class Report:
 def _total(usages: Iterable[Usage]) -> Usage:
     every = list(usages)
     return Usage(
-        cpu_seconds=sum(each.cpu_seconds for each in every),
-        memory_bytes=sum(each.memory_bytes for each in every),
+        cpu_seconds=sum(usage.cpu_seconds for usage in every),
+        memory_bytes=sum(usage.memory_bytes for usage in every),
     )
 
 
 def _starts(run: Run) -> dict[str, str]:
-    states = {name: each["state"] for name, each in container_statuses_of(run.manifest).items()}
+    states = {name: status["state"] for name, status in container_statuses_of(run.manifest).items()}
     return {
-        name: each["running"]["startedAt"] for name, each in states.items() if "running" in each
+        name: state["running"]["startedAt"] for name, state in states.items() if "running" in state
     }
 
 

@@ -66,8 +66,8 @@ def desired_node(
         ping = PingResult(None, described.cause)
     os = options.os or description.os
     conditions = [
-        condition(each.type, each.status, each.reason, each.message)
-        for each in (*_CALM, *description.conditions)
+        condition(reported.type, reported.status, reported.reason, reported.message)
+        for reported in (*_CALM, *description.conditions)
     ]
     return DesiredNode(
         name=name,
@@ -87,7 +87,7 @@ def desired_node(
             PROVIDER_ANNOTATION: options.provider,
         },
         capacity={"pods": "110", **description.capacity, **options.capacity},
-        conditions={each["type"]: each for each in (*conditions, _ready(ping))},
+        conditions={entry["type"]: entry for entry in (*conditions, _ready(ping))},
         addresses=[{"type": "InternalIP", "address": address} for address in options.addresses],
         endpoints={"kubeletEndpoint": {"Port": options.port}},
         node_info={

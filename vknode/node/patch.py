@@ -65,13 +65,13 @@ def status_patch(
 
     metadata = {key: value for key, value in metadata.items() if value}
     status = {key: value for key, value in status.items() if value}
-    changed = any(differs(each, held.get(kind, {})) for kind, each in conditions.items())
+    changed = any(differs(condition, held.get(kind, {})) for kind, condition in conditions.items())
     if not (metadata or status or removed or changed or (heartbeat and conditions)):
         return None
     if changes := [
         *(
-            merged(each, held.get(kind, {}), now) | {"lastHeartbeatTime": now}
-            for kind, each in conditions.items()
+            merged(condition, held.get(kind, {}), now) | {"lastHeartbeatTime": now}
+            for kind, condition in conditions.items()
         ),
         *({"type": kind, "$patch": "delete"} for kind in removed),
     ]:
@@ -100,8 +100,8 @@ def _description_patch(
         status["daemonEndpoints"] = wanted.endpoints
     # Other kinds of address, such as a cloud controller's ExternalIP, are not ours.
     addresses = held.get("addresses", [])
-    others = [each for each in addresses if each["type"] != "InternalIP"]
-    if [each for each in addresses if each not in others] != wanted.addresses:
+    others = [address for address in addresses if address["type"] != "InternalIP"]
+    if [address for address in addresses if address not in others] != wanted.addresses:
         status["addresses"] = [*wanted.addresses, *others, {"$patch": "replace"}]
     return metadata, status
 

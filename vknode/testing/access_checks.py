@@ -42,9 +42,9 @@ async def logs(rig: Rig, manifest: Manifest, expected: bytes = b"hello\n") -> No
 
     async def read() -> bytes:
         async with closing(rig.provider.logs(subject.container, LogOptions())) as chunks:
-            found = [each async for each in chunks]
-        assert all(isinstance(each, LogChunk) for each in found), f"it yielded {found}"
-        return b"".join(each.data for each in found)
+            found = [chunk async for chunk in chunks]
+        assert all(isinstance(chunk, LogChunk) for chunk in found), f"it yielded {found}"
+        return b"".join(chunk.data for chunk in found)
 
     async def shown() -> bool:
         return expected in await rig.call(rule, read)

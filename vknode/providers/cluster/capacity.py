@@ -49,7 +49,7 @@ class Capacity:
 
 
 def _schedulable(node: Object) -> bool:
-    barred = any(each["effect"] != "PreferNoSchedule" for each in node["spec"].get("taints", ()))
+    barred = any(taint["effect"] != "PreferNoSchedule" for taint in node["spec"].get("taints", ()))
     ready = conditions_of(node).get("Ready", {}).get("status") == "True"
     return ready and not (barred or node["spec"].get("unschedulable"))
 
@@ -61,9 +61,9 @@ def _requests(spec: Object) -> Amounts:
         return _amounts(part.get("resources", {}).get("requests", {}))
 
     lasting, peak = Counter[str](), Counter[str]()
-    for each in spec.get("initContainers", ()):
-        peak |= lasting + of(each)
-        lasting += of(each) if is_sidecar(each) else Counter()
+    for container in spec.get("initContainers", ()):
+        peak |= lasting + of(container)
+        lasting += of(container) if is_sidecar(container) else Counter()
     peak |= sum(map(of, spec["containers"]), lasting) | of(spec)
     return peak + _amounts({**spec.get("overhead", {}), "pods": "1"})
 

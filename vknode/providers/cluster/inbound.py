@@ -26,7 +26,9 @@ class Ending(Enum):
 
 
 def state_of(pod: Object, now: datetime, *, ending: Ending | None, with_addresses: bool) -> Present:
-    addresses = [each["ip"] for each in pod["status"].get("podIPs", ())] if with_addresses else []
+    addresses = (
+        [address["ip"] for address in pod["status"].get("podIPs", ())] if with_addresses else []
+    )
     return replace(
         _whole(pod, now, ending),
         handle=full_name_of(pod),
@@ -52,13 +54,15 @@ def _whole(pod: Object, now: datetime, ending: Ending | None) -> Present:
 
 def _containers(pod: Object, ending: Ending | None) -> dict[str, Present]:
     handle, conditions = full_name_of(pod), conditions_of(pod)
-    states = {name: _container(each, handle) for name, each in container_statuses_of(pod).items()}
+    states = {
+        name: _container(status, handle) for name, status in container_statuses_of(pod).items()
+    }
     if ending is Ending.BY_OTHERS:
-        mains = (each["name"] for each in pod["status"].get("containerStatuses", ()))
+        mains = (status["name"] for status in pod["status"].get("containerStatuses", ()))
         states |= {name: _cut_short(states[name]) for name in mains}
     readiness = [conditions.get(kind, {}).get("status") for kind in ("Ready", "ContainersReady")]
     if readiness == ["False", "True"]:  # its node has gone silent
-        return {name: _unready(each) for name, each in states.items()}
+        return {name: _unready(state) for name, state in states.items()}
     return states
 
 

@@ -95,7 +95,7 @@ class Mirror:
 
     async def settle(self, user: str) -> None:
         """Wait until a user's copies are as wanted. Raises RetryLater or ApiError."""
-        for copy in [each for each in self._used.get(user, ()) if not self._bodies.get(each)]:
+        for copy in [used for used in self._used.get(user, ()) if not self._bodies.get(used)]:
             await self._check_ours(copy)  # an optional object must not turn out to be another's
         progress = Changes(self._progress)
         with anyio.move_on_after(_PATIENCE):

@@ -47,7 +47,7 @@ def remote_pod(
         data = contents[kind].get(holder[field])
         holder[field] = _RENAMED.get(holder[field], holder[field])
         copies[Copy(kind, namespace, holder[field])] = data
-    images = {each["name"]: each["image"] for each in containers_of(pod.manifest)}
+    images = {container["name"]: container["image"] for container in containers_of(pod.manifest)}
     ours = {"vknode/source": f"{pod.namespace}/{pod.name}", _IMAGES: json.dumps(images)}
     annotations = metadata.get("annotations", {}) | ours
     labels = metadata.get("labels", {}) | dict([label])
@@ -62,7 +62,9 @@ def patch_for(held: Object, wanted: Object) -> Object | None:
         if changed := wanted["metadata"][field].items() - held["metadata"].get(field, {}).items():
             metadata[field] = dict(changed)
     for field in ("initContainers", "containers"):
-        images = ((each["name"], each["image"]) for each in wanted["spec"].get(field, ()))
+        images = (
+            (container["name"], container["image"]) for container in wanted["spec"].get(field, ())
+        )
         if others := [{"name": n, "image": new} for n, new in images if sent.get(n, new) != new]:
             spec[field] = others
     patch = {"metadata": metadata | {"uid": uid_of(held)}, "spec": spec}
@@ -81,7 +83,7 @@ def _send_along(source: Object, pod: Pod, volume: str, secret: str) -> dict[str,
     if source.keys() & {"configMap", "secret"}:
         return {}
     ((_, wanted),) = source.items()
-    paths = {each.get("path") for each in wanted.get("items", [wanted])}
+    paths = {item.get("path") for item in wanted.get("items", [wanted])}
     files = {path: file for path, file in pod.volumes[volume].files.items() if path in paths}
     keys = {path: hashlib.sha256(f"{volume}/{path}".encode()).hexdigest()[:16] for path in files}
     items = [{"key": keys[path], "path": path, "mode": file.mode} for path, file in files.items()]
@@ -93,11 +95,14 @@ def _send_along(source: Object, pod: Pod, volume: str, secret: str) -> dict[str,
 def _environment(container: Container, variables: Mapping[str, str]) -> list[Object]:
     """Fields such as the pod's name are written out, since the remote pod has others."""
     env = [{"name": name, "value": value} for name, value in variables.items()]
-    for each in deepcopy(container.manifest.get("env", ())):
-        path = each.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
+    for variable in deepcopy(container.manifest.get("env", ())):
+        path = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
         if path and path not in _KNOWN_THERE:
-            each = {"name": each["name"], "value": container.env[each["name"]].replace("$", "$$")}
-        env.append(each)
+            variable = {
+                "name": variable["name"],
+                "value": container.env[variable["name"]].replace("$", "$$"),
+            }
+        env.append(variable)
     return env
 
 
@@ -111,7 +116,7 @@ def _references(spec: Mapping[str, Any]) -> Iterator[tuple[Kind, Object, str]]:
         places += volume.get("projected", {}).get("sources") or ()
     for container in containers_of({"spec": spec}):
         places += container.get("envFrom", ())
-        places += (each.get("valueFrom", {}) for each in container.get("env", ()))
+        places += (variable.get("valueFrom", {}) for variable in container.get("env", ()))
     for name, holder in (pair for place in places for pair in place.items()):
         if name.startswith(("configMap", "secret")):
             for field in holder.keys() & {"name", "secretName"}:

@@ -28,7 +28,7 @@ async def logs(
         async for data in content.iter_any():
             *lines, rest = (pending + data).split(b"\n")
             pending = b""
-            for line in (*(each + b"\n" for each in lines), rest):
+            for line in (*(whole + b"\n" for whole in lines), rest):
                 if time is None:  # a line begins, with its time
                     stamp, space, line = line.partition(b" ")
                     if not space:

@@ -26,7 +26,7 @@ def _could_redirect(
 ) -> str | None:
     """The engine follows a subPath after vknode has checked it, so nothing may write in between."""
     volume, ours = mount["name"], _sub_path(mount)
-    scratch = [each["name"] for each in pod["spec"]["volumes"] if "emptyDir" in each]
+    scratch = [declared["name"] for declared in pod["spec"]["volumes"] if "emptyDir" in declared]
     if not ours or volume not in scratch:
         return None
     for other in all_containers(pod):

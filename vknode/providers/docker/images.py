@@ -21,7 +21,7 @@ def image_path(image: str) -> str:
 
 async def pull(engine: Engine, image: str, credentials: Sequence[PullCredential]) -> None:
     """Try each credential that matches, the most specific first, or else none."""
-    matching = [each for each in credentials if matches(each.registry, image)]
+    matching = [credential for credential in credentials if matches(credential.registry, image)]
     *earlier, last = [*map(_auth, sorted(matching, key=lambda c: -len(c.registry)))] or [""]
     for auth in earlier:
         try:
@@ -38,7 +38,7 @@ def matches(registry: str, image: str) -> bool:
     host, path = (first, rest) if named else (_HUB, image if slash else f"library/{image}")
     pattern, _, prefix = registry.rpartition("://")[2].partition("/")
     prefix = re.sub(r"^v[12](/|$)", "", prefix)
-    parts, patterns = (_canonical(each).split(".") for each in (host, pattern))
+    parts, patterns = (_canonical(name).split(".") for name in (host, pattern))
     return (
         len(parts) == len(patterns)
         and all(map(fnmatchcase, parts, patterns))

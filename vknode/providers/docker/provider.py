@@ -128,7 +128,11 @@ class DockerProvider(ContainerRuntime):
 
     async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
         listed = await self._list()
-        alive = {name: each["Id"] for name, each in listed.items() if each["State"] in _ALIVE}
+        alive = {
+            name: container["Id"]
+            for name, container in listed.items()
+            if container["State"] in _ALIVE
+        }
         states: dict[str, State] = {}
         for run in runs:
             if run.key not in alive:
@@ -151,7 +155,10 @@ class DockerProvider(ContainerRuntime):
             await self._engine.call("DELETE", f"/containers/{run.key}", force="1", v="1")
 
     async def discover(self) -> Iterable[Run]:
-        return [Run(key=name, handle=each["Id"]) for name, each in (await self._list()).items()]
+        return [
+            Run(key=name, handle=container["Id"])
+            for name, container in (await self._list()).items()
+        ]
 
     def logs(self, run: Run, options: LogOptions) -> AsyncIterator[LogChunk]:
         return sessions.logs(self._engine, run.key, options)
@@ -196,7 +203,7 @@ class DockerProvider(ContainerRuntime):
     async def _list(self) -> dict[str, Any]:
         filters = json.dumps(self._filters)
         found = await self._engine.call("GET", "/containers/json", all="1", filters=filters)
-        return {each["Names"][0].lstrip("/"): each for each in found}
+        return {container["Names"][0].lstrip("/"): container for container in found}
 
     async def _signal(self, name: str, signal: str) -> None:
         try:
@@ -238,5 +245,5 @@ def _on_host(sandbox: Any) -> bool:
 
 def _addresses(sandbox: Any) -> list[str]:
     networks = list((sandbox["NetworkSettings"].get("Networks") or {}).values())[:1]
-    found = (each.get(key) for each in networks for key in ("IPAddress", "GlobalIPv6Address"))
+    found = (network.get(key) for network in networks for key in ("IPAddress", "GlobalIPv6Address"))
     return [address for address in found if address]

@@ -100,8 +100,8 @@ async def _kill(engine: Engine, path: str) -> None:
         if facts["Running"] and facts["Pid"]:
             process = psutil.Process(facts["Pid"])
             if facts["ContainerID"] in await anyio.Path(f"/proc/{process.pid}/cgroup").read_text():
-                for each in (*process.children(recursive=True), process):
-                    each.kill()
+                for member in (*process.children(recursive=True), process):
+                    member.kill()
 
 
 def _stamped(line: bytes) -> LogChunk:

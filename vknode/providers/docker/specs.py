@@ -14,7 +14,7 @@ def sandbox_spec(pod: Mapping[str, Any], image: str, network: str) -> dict[str, 
     spec = pod["spec"]
     network = "host" if spec.get("hostNetwork") else network
     ports: dict[str, list[dict[str, str]]] = {}
-    for port in (port for each in all_containers(pod) for port in each.get("ports", ())):
+    for port in (port for container in all_containers(pod) for port in container.get("ports", ())):
         if port.get("hostPort") and network != "host":
             binding = {"HostIp": port.get("hostIP", ""), "HostPort": str(port["hostPort"])}
             inside = f"{port['containerPort']}/{port['protocol'].lower()}"
@@ -29,7 +29,7 @@ def sandbox_spec(pod: Mapping[str, Any], image: str, network: str) -> dict[str, 
             "IpcMode": "host" if spec.get("hostIPC") else "shareable",
             "PortBindings": ports,
             "ExtraHosts": [
-                f"{name}:{each['ip']}" for each in aliases for name in each["hostnames"]
+                f"{name}:{alias['ip']}" for alias in aliases for name in alias["hostnames"]
             ],
             "CapDrop": ["ALL"],
         },

@@ -21,8 +21,8 @@ def objections(pod: Mapping[str, Any], bubblewrap: str | None) -> Iterator[str]:
             yield f"runAsUser and runAsGroup of container {name} need a root agent and setpriv"
         if security.get("runAsNonRoot") and not (identity.uid if identity else os.geteuid()):
             yield f"container {name} has runAsNonRoot but would run as root: set runAsUser"
-        mounted = (each["name"] for each in container.get("volumeMounts", ()))
-        if not bubblewrap and not all(each.startswith("kube-api-access-") for each in mounted):
+        mounted = (mount["name"] for mount in container.get("volumeMounts", ()))
+        if not bubblewrap and not all(volume.startswith("kube-api-access-") for volume in mounted):
             yield f"container {name} mounts volumes: {_INSTALL}"
         if not bubblewrap and security.get("readOnlyRootFilesystem"):
             yield f"container {name} has readOnlyRootFilesystem: {_INSTALL}"

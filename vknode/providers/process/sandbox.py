@@ -24,14 +24,14 @@ def sandbox_arguments(
 ) -> list[str]:
     """`scratch` is a folder of the container's own. This blocks."""
     targets = _targets(mounts)
-    outermost = [path for path in targets if not any(each in targets for each in path.parents)]
+    outermost = [path for path in targets if not any(parent in targets for parent in path.parents)]
     rebuilt = {Path("/"), _DEVICES} | {
         next(parent for parent in path.parents if parent.exists())
         for path in outermost
         if not os.path.lexists(path)
     }
     # A write to a replaced folder never reaches the host, which only suits the likes of /tmp.
-    temporary = {each for each in rebuilt if not read_only and each.stat().st_mode & stat.S_ISVTX}
+    temporary = {path for path in rebuilt if not read_only and path.stat().st_mode & stat.S_ISVTX}
     arguments: list[str] = []
     for at, folder in enumerate(sorted(rebuilt)):
         if folder == _DEVICES:
