@@ -133,13 +133,13 @@ def hold_up(control_plane, api, name):
     """Makes updates of a resource hang, for objects with our node's hostname label."""
 
     def hold_up(resource):
-        authority = (control_plane.kubeconfig.parent / "ca.crt").read_bytes()
+        ca = (control_plane.kubeconfig.parent / "ca.crt").read_bytes()
         rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"]}
         webhook = {
             "name": "mute.example.com",
             "clientConfig": {
                 "url": f"https://127.0.0.1:{mute.getsockname()[1]}",
-                "caBundle": base64.b64encode(authority).decode(),
+                "caBundle": base64.b64encode(ca).decode(),
             },
             "objectSelector": {"matchLabels": {"kubernetes.io/hostname": name}},
             "rules": [rule | {"resources": [resource]}],

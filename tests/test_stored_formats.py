@@ -27,10 +27,10 @@ def test_a_pods_record_of_version_1():
         '{"version":1,"key":"k","attempt":2,"handle":"7","ran":1,"streak":2,"not_before":5,'
         '"previous":""}'
     )
-    held = {"type": "vknode/Run", "status": "True", "reason": "Started", "message": message}
-    record = Record.of({"status": {"conditions": [held]}})
+    current = {"type": "vknode/Run", "status": "True", "reason": "Started", "message": message}
+    record = Record.of({"status": {"conditions": [current]}})
     assert record == Record(Stage.STARTED, 2, "7", 1, 2, 5, "")
-    assert record.condition("k") == held
+    assert record.condition("k") == current
 
 
 def test_a_leases_rank_of_version_1():
@@ -44,9 +44,9 @@ def test_a_leases_rank_of_version_1():
 
 def test_a_state_directory_of_version_1(tmp_path):
     (tmp_path / "owner.json").write_text(OWNER)
-    folder = StateDirectory(tmp_path, cluster="c", node="n", provider="p")
-    assert folder.claim() == tmp_path
-    folder.release()
+    directory = StateDirectory(tmp_path, cluster="c", node="n", provider="p")
+    assert directory.claim() == tmp_path
+    directory.release()
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_state_directory_that_is_not_ours_is_refused_and_left_as_it_is(tmp_pat
 
 
 @pytest.mark.real_time
-async def test_a_process_folder_of_version_1(tmp_path):
+async def test_a_process_directory_of_version_1(tmp_path):
     (tmp_path / "status.json").write_text(
         '{"version": 1, "shim": 10, "started_at": 1.0, "pid": 11, "spawned_at": 1.5,'
         ' "exit_code": 7, "finished_at": 3.0}'
@@ -82,10 +82,10 @@ async def test_a_process_folder_of_version_1(tmp_path):
 
 
 def test_a_remote_pods_images_of_version_1():
-    def wanting(image):
+    def desired(image):
         spec = {"containers": [{"name": "main", "image": image}]}
         return {"metadata": {"labels": {}, "annotations": {}}, "spec": spec}
 
-    held = {"metadata": {"uid": "u", "annotations": {"vknode/images": '{"main": "old"}'}}}
-    assert patch_for(held, wanting("old")) is None
-    assert patch_for(held, wanting("new"))["spec"] == wanting("new")["spec"]
+    current = {"metadata": {"uid": "u", "annotations": {"vknode/images": '{"main": "old"}'}}}
+    assert patch_for(current, desired("old")) is None
+    assert patch_for(current, desired("new"))["spec"] == desired("new")["spec"]

@@ -54,7 +54,7 @@ class Agent:
         """`local` says that the API server is known to run on this very host."""
         self._plan = plan
         self._local = local
-        self._contact = FailureLog("cluster.connect")
+        self._connect_failures = FailureLog("cluster.connect")
         self._election: Election | None = None
         self._nodes: Nodes | None = None
         self._cluster: Cluster | None = None
@@ -62,7 +62,7 @@ class Agent:
     def problems(self) -> list[str]:
         """Why the agent is not ready."""
         part = self._nodes or self._election
-        return part.problems() if part else [self._contact.cause or "starting"]
+        return part.problems() if part else [self._connect_failures.cause or "starting"]
 
     async def wait_ready(self) -> None:
         while self.problems():  # noqa: ASYNC110 (readiness is derived from many parts)
@@ -88,7 +88,7 @@ class Agent:
                 if plan.settings.startup_timeout:
                     tasks.start_soon(self._enforce_startup_timeout)
                 cluster = self._cluster = await wait_for_cluster(
-                    connection.requests, target, plan.settings.node_ip, self._contact
+                    connection.requests, target, plan.settings.node_ip, self._connect_failures
                 )
                 if cluster.only_loopback and not self._local:
                     log.warning("node.loopback_address", hint=LOOPBACK_HINT)

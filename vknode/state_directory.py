@@ -28,10 +28,10 @@ class StateDirectory:
                 self._write_record()
             except BlockingIOError:
                 self.release()
-                raise self._refusal("another agent is using it") from None
+                raise self._unusable("another agent is using it") from None
             except OSError as error:
                 self.release()
-                raise self._refusal(str(error.strerror)) from error
+                raise self._unusable(str(error.strerror)) from error
             except FatalError:
                 self.release()
                 raise
@@ -45,16 +45,16 @@ class StateDirectory:
     def check(self) -> None:
         """Raise FatalError if what is there is not ours to use. Changes nothing."""
         try:
-            theirs = dict(json.loads(self._record.read_bytes()))
+            recorded = dict(json.loads(self._record.read_bytes()))
         except FileNotFoundError:
             return
         except (OSError, ValueError, TypeError) as error:
-            raise self._refusal(f"{self._record.name} cannot be read ({error})") from error
-        if theirs.get("version") != _VERSION:
-            raise self._refusal("a later release of vknode wrote it")
+            raise self._unusable(f"{self._record.name} cannot be read ({error})") from error
+        if recorded.get("version") != _VERSION:
+            raise self._unusable("a later release of vknode wrote it")
         for kind, ours in self._owner.items():
-            if theirs.get(kind) != ours:
-                raise self._refusal(f"it belongs to another {kind}, {theirs.get(kind)}")
+            if recorded.get(kind) != ours:
+                raise self._unusable(f"it belongs to another {kind}, {recorded.get(kind)}")
 
     def _write_record(self) -> None:
         if not self._record.exists():
@@ -64,5 +64,5 @@ class StateDirectory:
                 os.fsync(file)
             partial.replace(self._record)
 
-    def _refusal(self, cause: str) -> FatalError:
+    def _unusable(self, cause: str) -> FatalError:
         return FatalError(f"cannot use the state folder {self._path}: {cause}; see --state-dir")

@@ -22,7 +22,7 @@ from tests.support.api import LEASES, audit_log, condition, edited, seconds
 from vknode.testing import ControlPlane
 
 PODS = "/api/v1/namespaces/default/pods"
-PATIENCE = 60
+BURST_TIMEOUT = 60
 """How long a burst may take, per 2,000 pods."""
 
 
@@ -176,7 +176,7 @@ class Arena:
 
         following = asyncio.create_task(follow(await self._version()))
         try:
-            async with asyncio.timeout(PATIENCE * max(1, count / 2000)):
+            async with asyncio.timeout(BURST_TIMEOUT * max(1, count / 2000)):
                 if pause is None:
                     await for_all(names, self._create_pod)
                 for number, name in enumerate(names if pause else (), start=1):
@@ -191,7 +191,7 @@ class Arena:
 
     async def delete_pods(self, names):
         await for_all(names, lambda name: send(self._client, "DELETE", f"{PODS}/{name}"))
-        async with asyncio.timeout(5 * PATIENCE):
+        async with asyncio.timeout(5 * BURST_TIMEOUT):
             while (await send(self._client, "GET", f"{PODS}?limit=1"))["items"]:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
 

@@ -14,9 +14,9 @@ from vknode.local.binaries import PROGRAMS
 from vknode.local.ports import reserve_port
 
 
-def processes_using(folder):
+def processes_using(directory):
     listing = subprocess.check_output(["ps", "-A", "-ww", "-o", "args"], text=True)
-    return [line for line in listing.splitlines() if str(folder) in line]
+    return [line for line in listing.splitlines() if str(directory) in line]
 
 
 def test_a_command_sees_a_ready_untainted_node_and_gives_the_exit_code(control_plane, tmp_path):
@@ -27,8 +27,8 @@ def test_a_command_sees_a_ready_untainted_node_and_gives_the_exit_code(control_p
     assert done.returncode == 7, done.stderr
     assert re.search(r"^vknode +Ready ", done.stdout, re.M)
     assert "virtual-kubelet.io/provider" not in done.stdout
-    folder = Path(done.stdout.splitlines()[-1]).parent
-    assert (folder.exists(), processes_using(folder)) == (False, [])
+    directory = Path(done.stdout.splitlines()[-1]).parent
+    assert (directory.exists(), processes_using(directory)) == (False, [])
     assert not (tmp_path / "home").exists()
 
 
@@ -41,17 +41,17 @@ def test_the_printed_lines_work_and_nothing_outlives_the_command(tmp_path, numbe
         script = f"{exports}\nkubectl --cache-dir={tmp_path} get nodes && echo $KUBECONFIG"
         shown = subprocess.check_output(["sh", "-c", script], text=True)
         assert "Ready" in shown
-        folder = Path(shown.splitlines()[-1]).parent
-        assert len(processes_using(folder)) >= 4
+        directory = Path(shown.splitlines()[-1]).parent
+        assert len(processes_using(directory)) >= 4
         dev.send_signal(number)
         assert dev.wait(timeout=10) == code
     finally:
         dev.kill()
-    until(lambda: not folder.exists() and not processes_using(folder), "the clean-up")
+    until(lambda: not directory.exists() and not processes_using(directory), "the clean-up")
     assert "Traceback" not in dev.output
 
 
-def test_a_bin_dir_that_lacks_programs_says_which(tmp_path):
+def test_a_bin_dir_with_missing_programs_says_which(tmp_path):
     done = run_vknode("dev", "--bin-dir", tmp_path)
     assert (done.returncode, "lacks etcd" in done.stderr) == (2, True)
 

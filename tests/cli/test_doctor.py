@@ -32,7 +32,7 @@ def test_a_sound_set_up_passes_and_nothing_is_changed(control_plane, api, name, 
     assert [uri for uri in uris if not re.search(r"reviews$|dryRun=All$", uri)] == []
 
 
-def test_each_missing_right_is_named(control_plane, api, name, doctor):
+def test_each_missing_permission_is_named(control_plane, api, name, doctor):
     api.grant(
         name, [{"apiGroups": [""], "resources": ["services", "pods"], "verbs": ["get", "list"]}]
     )
@@ -77,7 +77,7 @@ def test_no_server_and_a_bad_provider_config_are_failures(doctor, node_kubeconfi
     assert (code, "cpus: there is no such setting" in failures) == (1, True)
 
 
-def test_a_fleet_needs_rights_beyond_one_node(control_plane, doctor):
+def test_a_fleet_needs_permissions_beyond_one_node(control_plane, doctor):
     assert doctor(nodes=3, kubeconfig=control_plane.kubeconfig) == (0, "")
     code, failures = doctor(nodes=3)
     assert code == 1

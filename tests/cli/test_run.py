@@ -99,7 +99,7 @@ def test_a_blocked_event_loop_is_shown_with_its_stack_and_does_not_delay_exit(sp
     assert_stops_cleanly(agent, signal.SIGTERM)
 
 
-def test_a_killed_agent_leaves_no_key_in_the_temporary_folder(spawn_agent, tmp_path):
+def test_a_killed_agent_leaves_no_key_in_the_temporary_directory(spawn_agent, tmp_path):
     (temporary := tmp_path / "temporary").mkdir()
     agent = spawn_agent({"TMPDIR": str(temporary)})
     agent.wait_logged("node.ready")

@@ -18,20 +18,20 @@ ELECTION = "/apis/coordination.k8s.io/v1/namespaces/vknode/leases"
 LOCKED_DOWN = ["--read-only", "--read-only-tmpfs=false", "--cap-drop=all"]
 
 
-def bootstrap_base(folder):
+def bootstrap_base(directory):
     """Debian with Python and, as in the slim Python images, no bytecode."""
     debootstrap = required("debootstrap", "debootstrap debian-archive-keyring")
     packages = "--include=python3,python3-venv,ca-certificates"
-    with tempfile.TemporaryDirectory(dir=folder) as root:
+    with tempfile.TemporaryDirectory(dir=directory) as root:
         run(debootstrap, "--variant=minbase", packages, "bookworm", root)
         left_out = ["--exclude=__pycache__", "--exclude=*.deb", "--exclude=./dev/*"]
-        run("tar", "-C", root, *left_out, "-cf", folder / "root.tar", ".")
+        run("tar", "-C", root, *left_out, "-cf", directory / "root.tar", ".")
 
 
 def online():
     """Options with which pip in a build reaches its index, trusting what the host trusts."""
-    authorities = ssl.get_default_verify_paths().cafile or "/etc/ssl/certs/ca-certificates.crt"
-    return ["--network=host", f"--volume={authorities}:/etc/ssl/certs/ca-certificates.crt:ro"]
+    ca_bundle = ssl.get_default_verify_paths().cafile or "/etc/ssl/certs/ca-certificates.crt"
+    return ["--network=host", f"--volume={ca_bundle}:/etc/ssl/certs/ca-certificates.crt:ro"]
 
 
 @pytest.fixture(scope="module")
@@ -78,15 +78,15 @@ def test_the_documented_extension_adds_a_provider(podman, image, tmp_path):
     assert python(podman, extended, "-c", script) == "65532 Farm\n"
 
 
-def service_account_volume(cluster, folder):
+def service_account_volume(cluster, directory):
     """What a kubelet mounts in a pod."""
-    folder.mkdir()
-    authority = cluster.api.get("/api/v1/namespaces/default/configmaps/kube-root-ca.crt")["data"]
-    for name, content in {**authority, "namespace": "vknode", "token": cluster.token()}.items():
-        (folder / name).write_text(content)
-        (folder / name).chmod(0o644)
-    folder.chmod(0o755)
-    return f"--volume={folder}:/var/run/secrets/kubernetes.io/serviceaccount:ro"
+    directory.mkdir()
+    ca = cluster.api.get("/api/v1/namespaces/default/configmaps/kube-root-ca.crt")["data"]
+    for name, content in {**ca, "namespace": "vknode", "token": cluster.token()}.items():
+        (directory / name).write_text(content)
+        (directory / name).chmod(0o644)
+    directory.chmod(0o755)
+    return f"--volume={directory}:/var/run/secrets/kubernetes.io/serviceaccount:ro"
 
 
 def test_it_brings_a_node_to_ready_as_a_pod_would(podman, image, pytestconfig, tmp_path):

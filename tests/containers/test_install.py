@@ -12,19 +12,19 @@ from tests.support.engines import required, run
 pytestmark = pytest.mark.containers
 
 
-def wheel(folder):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
-    return next(folder.glob("vknode-*.whl")).as_uri()
+def wheel(directory):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", directory, ROOT)
+    return next(directory.glob("vknode-*.whl")).as_uri()
 
 
-def git_url(folder):
+def git_url(directory):
     """A repository with the working tree as it is, committed or not."""
-    git = [required("git", "git"), f"--git-dir={folder}/vknode.git"]
+    git = [required("git", "git"), f"--git-dir={directory}/vknode.git"]
     run(*git, "init", "--bare")
     git += [f"--work-tree={ROOT}", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     run(*git, "add", "--all", cwd=ROOT)
     run(*git, "commit", "--no-gpg-sign", "--message=Snapshot")
-    return f"git+file://localhost{folder}/vknode.git"
+    return f"git+file://localhost{directory}/vknode.git"
 
 
 def test_dev_works_once_installed_from_a_wheel_or_a_git_url(tmp_path, monkeypatch):

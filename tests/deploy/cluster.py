@@ -21,9 +21,9 @@ class Cluster(ControlPlane):
     def api(self):
         return Api(self.kubeconfig)
 
-    def apply(self, folder):
+    def apply(self, directory):
         """Any warning, such as one from PodSecurity, is an error."""
-        self.kubectl("apply", "--warnings-as-errors", f"--kustomize={folder}")
+        self.kubectl("apply", "--warnings-as-errors", f"--kustomize={directory}")
 
     def token(self):
         return self.kubectl("--namespace=vknode", "create", "token", "vknode").strip()

@@ -87,7 +87,7 @@ def test_two_replicas_run_a_deployment_and_hand_over_with_no_403(cluster, start_
     assert [(request["verb"], request["requestURI"]) for request in refused] == []
 
 
-def test_its_rights_are_enough_for_exec_attach_and_port_forward(cluster, start_replica):
+def test_its_permissions_are_enough_for_exec_attach_and_port_forward(cluster, start_replica):
     start_replica(provider="tests.support.echo:Echo")
     space = Space(cluster.api, "work")
     space.run(nodeName="vknode", containers=[container(stdin=True)])

@@ -14,7 +14,7 @@ class Gateway:
     """It speaks to the server as an administrator, for callers that have its current `token`."""
 
     def __init__(self, kubeconfig, random):
-        self.token, self.trouble = "first", None
+        self.token, self.fault = "first", None
         self._random, self._transports, self._stalled = random, set(), set()
         self._started, self._stopping = threading.Event(), False
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve(kubeconfig)])
@@ -53,20 +53,18 @@ class Gateway:
         transport = request.transport
         self._transports.add(transport)
         await self._pass(transport)
-        trouble = self.trouble if self._random.random() < 0.5 else None
+        fault = self.fault if self._random.random() < 0.5 else None
         if request.headers.get("Authorization") != f"Bearer {self.token}":
             return web.Response(status=401)
-        if trouble in (429, 500):
-            return web.Response(
-                status=trouble, headers={"Retry-After": "1"} if trouble == 429 else {}
-            )
+        if fault in (429, 500):
+            return web.Response(status=fault, headers={"Retry-After": "1"} if fault == 429 else {})
         response, body = web.StreamResponse(), await request.read()
         kind = {"Content-Type": request.content_type} if body else {}
         with suppress(aiohttp.ClientError, OSError):
             async with self._client.request(
                 request.method, request.rel_url, data=body or None, headers=kind
             ) as answer:
-                if trouble == "lost answers":
+                if fault == "lost answers":
                     return web.Response(status=500)
                 response.set_status(answer.status)
                 response.content_type = answer.content_type

@@ -16,7 +16,7 @@ FIRST, _, LAST = os.environ.get("SEEDS", "1-2").partition("-")
 
 @pytest.mark.faults
 @pytest.mark.parametrize("seed", range(int(FIRST), int(LAST or FIRST) + 1), ids="seed-{}".format)
-def test_the_nodes_and_their_pods_come_right_after_any_faults(seed, tmp_path):
+def test_the_nodes_and_their_pods_converge_after_any_faults(seed, tmp_path):
     random = Random(seed)
     with ControlPlane() as plane, Gateway(plane.kubeconfig, Random(seed)) as gateway:
         world = World(plane, gateway, tmp_path, random)

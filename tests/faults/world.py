@@ -18,31 +18,31 @@ TERMINAL = ("Succeeded", "Failed")
 
 
 class World:
-    def __init__(self, plane, gateway, folder, random):
-        self.plane, self.gateway, self.folder, self.random = plane, gateway, folder, random
-        self.api, self.scheduler = Api(plane.kubeconfig), Scheduler(folder / "jobs")
+    def __init__(self, plane, gateway, directory, random):
+        self.plane, self.gateway, self.directory, self.random = plane, gateway, directory, random
+        self.api, self.scheduler = Api(plane.kubeconfig), Scheduler(directory / "jobs")
         self.space = Space(self.api, "churn")
         self.owner = self.api.get("/api/v1/namespaces/default/services/kubernetes")["metadata"][
             "uid"
         ]
         self.once, self.ended, self.agents = set(), {}, []
         self._write("token", gateway.token)
-        self._write("jobs/mood", "")
-        self._write("batch.json", json.dumps({"folder": str(folder / "jobs")}))
-        user, server = {"tokenFile": str(folder / "token")}, f"http://127.0.0.1:{gateway.port}"
-        edited(plane.kubeconfig, folder / "kubeconfig", user=user, server=server)
+        self._write("jobs/mode", "")
+        self._write("batch.json", json.dumps({"folder": str(directory / "jobs")}))
+        user, server = {"tokenFile": str(directory / "token")}, f"http://127.0.0.1:{gateway.port}"
+        edited(plane.kubeconfig, directory / "kubeconfig", user=user, server=server)
 
     def start_agent(self):
         settings = {
-            "kubeconfig": self.folder / "kubeconfig",
+            "kubeconfig": self.directory / "kubeconfig",
             "nodes": NODES,
             "provider": "tests.faults.flaky:Flaky",
-            "provider_config": self.folder / "batch.json",
+            "provider_config": self.directory / "batch.json",
             "kubelet_port": 0,
             "metrics_addr": "127.0.0.1:0",
             **dict.fromkeys(("lease_renew_interval", "ping_interval", "full_resync_period"), "1s"),
         }
-        self.agents.append(AgentProcess(settings, self.folder / f"log-{len(self.agents)}"))
+        self.agents.append(AgentProcess(settings, self.directory / f"log-{len(self.agents)}"))
 
     def churn(self, steps):
         random, space = self.random, self.space
@@ -73,9 +73,9 @@ class World:
     def settle(self):
         since = time.time()
         try:
-            until(lambda: not self._wrongs(since), "everything to be right", 90)
+            until(lambda: not self._problems(since), "everything to converge", 90)
         except AssertionError as error:
-            error.add_note("\n".join(self._wrongs(since)))
+            error.add_note("\n".join(self._problems(since)))
             raise
         starts = Counter(key.rpartition("-")[0] for key in self.scheduler.history())
         assert [stem for stem in self.once if starts[stem] > 1] == [], "a pod ran twice"
@@ -84,35 +84,35 @@ class World:
     def tasks(self):
         return metric(self.agents[-1].wait_logged("health.listening")["port"], "vknode_tasks")
 
-    def _wrongs(self, since):
+    def _problems(self, since):
         assert self.agents[-1].poll() is None, self.agents[-1].output
-        wrongs = []
+        problems = []
         for name in (f"vknode-{number}" for number in range(NODES)):
             lease = self.api.lease(name)
             renewed = lease and seconds(lease["spec"]["renewTime"]) > since
             if not (renewed and condition(self.api.node(name)).get("status") == "True"):
-                wrongs.append(f"{name} is not Ready")
+                problems.append(f"{name} is not Ready")
         jobs = self.scheduler.jobs()
         for pod in self.pods():
             own = [jobs.pop(j) for j in list(jobs) if jobs[j]["name"].startswith(self._stem(pod))]
             state = pod["status"].get("containerStatuses", [{}])[0].get("state", {})
             resting = state.get("waiting", {}).get("reason") == "CrashLoopBackOff"
             if pod["status"]["phase"] in TERMINAL or resting:
-                right = not own
+                correct = not own
             else:
-                right = "running" in state and len(own) == 1 and "code" not in own[0]
-            if not right or "deletionTimestamp" in pod["metadata"]:
-                wrongs.append(
+                correct = "running" in state and len(own) == 1 and "code" not in own[0]
+            if not correct or "deletionTimestamp" in pod["metadata"]:
+                problems.append(
                     f"{pod['metadata']['name']} has jobs {own} and status {pod['status']}"
                 )
-        return wrongs + [f"job {facts} has no pod" for facts in jobs.values()]
+        return problems + [f"job {job} has no pod" for job in jobs.values()]
 
     def _stem(self, pod):
         return pod_stem(self.owner, pod["spec"]["nodeName"], pod["metadata"]["uid"])
 
     def _write(self, name, text):
-        (self.folder / "new").write_text(text)
-        (self.folder / "new").replace(self.folder / name)
+        (self.directory / "new").write_text(text)
+        (self.directory / "new").replace(self.directory / name)
 
     def faults(self):
         """By name. Each is a context in which the churn goes on."""
@@ -124,8 +124,8 @@ class World:
             "expired credentials": self._expired,
             "kill -9": self._killed,
             "a forgetful provider": lambda: _once(self._forget),
-            **{f"a {m} provider": lambda m=m: self._in_mood(m) for m in ("slow", "failing")},
-            **{str(t): lambda t=t: self._troubled(t) for t in (429, 500, "lost answers")},
+            **{f"a {m} provider": lambda m=m: self._provider_fault(m) for m in ("slow", "failing")},
+            **{str(t): lambda t=t: self._gateway_fault(t) for t in (429, 500, "lost answers")},
         }
 
     def _restart_api_server(self):
@@ -166,16 +166,16 @@ class World:
         self.start_agent()
 
     @contextmanager
-    def _in_mood(self, mood):
-        self._write("jobs/mood", mood)
+    def _provider_fault(self, mode):
+        self._write("jobs/mode", mode)
         yield
-        self._write("jobs/mood", "")
+        self._write("jobs/mode", "")
 
     @contextmanager
-    def _troubled(self, trouble):
-        self.gateway.trouble = trouble
+    def _gateway_fault(self, fault):
+        self.gateway.fault = fault
         yield
-        self.gateway.trouble = None
+        self.gateway.fault = None
 
 
 @contextmanager

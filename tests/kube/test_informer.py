@@ -48,10 +48,10 @@ class Script:
 
 async def played(script):
     changes = []
-    cache = Informer(script, "/x", {}, lambda key, obj: changes.append((key, bool(obj))))
+    informer = Informer(script, "/x", {}, lambda key, obj: changes.append((key, bool(obj))))
     with anyio.move_on_after(60):
-        await cache.run()
-    return cache, changes
+        await informer.run()
+    return informer, changes
 
 
 async def test_a_410_leads_to_a_new_list_that_reports_only_the_differences():
@@ -68,16 +68,16 @@ async def test_a_410_leads_to_a_new_list_that_reports_only_the_differences():
 
 async def test_a_broken_watch_resumes_from_the_last_bookmark_and_loses_nothing():
     script = Script((3, [item("a", 1)]), [("BOOKMARK", item("", 7))], ApiError(0, "refused"))
-    cache, _ = await played(script)
+    informer, _ = await played(script)
     assert script.asked == ["list", "watch 3", "watch 7", "watch 7"]
-    assert list(cache.objects) == ["a"]
+    assert list(informer.objects) == ["a"]
 
 
 async def test_the_answer_to_a_write_counts_only_if_it_is_ahead_of_the_watch():
-    cache, _ = await played(Script((3, [item("a", 1)]), [("DELETED", item("a", 5))]))
-    cache.wrote(item("a", 4))
-    cache.wrote(item("b", 6))
-    assert list(cache.objects) == ["b"]
+    informer, _ = await played(Script((3, [item("a", 1)]), [("DELETED", item("a", 5))]))
+    informer.wrote(item("a", 4))
+    informer.wrote(item("b", 6))
+    assert list(informer.objects) == ["b"]
 
 
 @pytest.mark.real_time
@@ -101,12 +101,12 @@ async def test_pages_and_very_large_objects_come_through_from_a_real_server(
         connect(lambda: find_target(control_plane.kubeconfig, None)) as connection,
         anyio.create_task_group() as tasks,
     ):
-        cache = Informer(connection.watches, MAPS, {"labelSelector": f"test={name}"}, changed)
-        tasks.start_soon(cache.run)
+        informer = Informer(connection.watches, MAPS, {"labelSelector": f"test={name}"}, changed)
+        tasks.start_soon(informer.run)
         with anyio.fail_after(30):
-            await cache.wait_synced()
-            assert len(cache.objects) == 5
+            await informer.wait_synced()
+            assert len(informer.objects) == 5
             create("large", data={"text": "<" * 1_000_000})  # six megabytes once escaped
             await arrived.wait()
         tasks.cancel_scope.cancel()
-    assert len(cache.objects[f"{name}-large"]["data"]["text"]) == 1_000_000
+    assert len(informer.objects[f"{name}-large"]["data"]["text"]) == 1_000_000

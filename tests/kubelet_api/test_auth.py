@@ -16,12 +16,12 @@ async def test_a_flood_of_tokens_is_turned_away_and_holds_up_no_known_caller():
     async def call(token):
         headers = {"Authorization": f"Bearer {token}"}
         try:
-            await gate.authenticate(SimpleNamespace(headers=headers, get_extra_info={}.get))
+            await authorizer.authenticate(SimpleNamespace(headers=headers, get_extra_info={}.get))
             codes[200] += 1
         except web.HTTPException as refusal:
             codes[refusal.status] += 1
 
-    gate, codes = Authorizer(SlowServer(), nodes=1), Counter()
+    authorizer, codes = Authorizer(SlowServer(), nodes=1), Counter()
     await call("good")
     async with anyio.create_task_group() as tasks:
         for number in range(100):

@@ -29,7 +29,9 @@ def serve(start_agent, api, name, logs):
     return serve
 
 
-def test_strangers_get_401_and_too_few_rights_403(serve, control_plane, api, name, space):
+def test_unknown_callers_get_401_and_too_few_permissions_403(
+    serve, control_plane, api, name, space
+):
     port, logs = serve(), f"/containerLogs/{name}/p/main"
     space.run()
     space.wait_ready()
@@ -77,7 +79,7 @@ def test_strangers_get_401_and_too_few_rights_403(serve, control_plane, api, nam
     )
 
 
-def test_a_certificate_from_another_authority_is_no_identity(serve, kubelet, tmp_path):
+def test_a_certificate_from_another_ca_is_no_identity(serve, kubelet, tmp_path):
     (tmp_path / "ca").write_bytes(pki.issue("other").certificate_pem)
     with pytest.raises((ssl.SSLError, ConnectionError)):
         kubelet(serve(client_ca_file=tmp_path / "ca")).get("/healthz")
@@ -199,7 +201,7 @@ async def test_a_request_that_is_approved_but_never_signed_is_explained(logs):
         create = get
 
     with anyio.move_on_after(3600):
-        await csr.keep_signed(Client(), "n", ["127.0.0.1"], None)
+        await csr.rotate_certificate(Client(), "n", ["127.0.0.1"], None)
     (line,) = logs.named("certificate.unsigned")
     assert "--tls-cert-file" in line["hint"]
 
@@ -212,7 +214,7 @@ async def test_a_certificate_is_renewed_at_70_percent_of_its_life():
             return {"metadata": {"name": "r"}, "status": {"certificate": base64.b64encode(signed)}}
 
     with anyio.move_on_after(100 * 3600):
-        await csr.keep_signed(
+        await csr.rotate_certificate(
             Client(), "n", ["127.0.0.1"], lambda _: times.append(anyio.current_time())
         )
     assert [round(moment / 3600) for moment in times] == [0, 70]

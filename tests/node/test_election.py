@@ -151,7 +151,7 @@ def test_a_wall_clock_an_hour_off_changes_nothing(
     until(lambda: logs.named("election.won"), "the take-over", timeout=10)
 
 
-async def test_no_call_begins_once_the_mandate_is_over_even_before_its_timer_fires():
+async def test_no_call_begins_once_the_leader_deadline_has_passed_even_before_its_timer_fires():
     called = []
 
     async def call():

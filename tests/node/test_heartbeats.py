@@ -123,7 +123,7 @@ def test_a_deleted_lease_returns(api, name, start_agent):
     assert new["metadata"]["uid"] != old["metadata"]["uid"]
 
 
-def test_without_the_right_to_leases_it_says_so_and_leaves_unknown_alone(
+def test_without_permission_for_leases_it_says_so_and_leaves_unknown_alone(
     control_plane, api, name, start_agent, logs
 ):
     api.grant(name, [{"apiGroups": [""], "resources": ["*"], "verbs": ["*"]}])

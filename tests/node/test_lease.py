@@ -168,12 +168,12 @@ async def test_a_missing_namespace_is_said_once_and_retried_for_ever(logs):
     gaps = [later - earlier for earlier, later in pairwise(script.times[::2])]
     assert gaps[0] <= 0.2
     assert 5 < gaps[-1] <= 7
-    assert not subject.held.value
+    assert not subject.healthy.value
     (line,) = logs.named("lease.renew_failed")
     assert "kube-node-lease" in line["error"]
 
 
-class Register:
+class LeaseStore:
     """One lease behind compare-and-swap."""
 
     def __init__(self):
@@ -197,9 +197,9 @@ class Register:
 async def test_the_later_of_two_agents_leaves_even_if_its_clock_is_behind(
     first_interval, second_interval
 ):
-    register = Register()
-    second = renewer(register, interval=second_interval)  # made first, so its clock reads earlier
-    first = renewer(register, interval=first_interval)
+    store = LeaseStore()
+    second = renewer(store, interval=second_interval)  # made first, so its clock reads earlier
+    first = renewer(store, interval=first_interval)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(first.run)
         await anyio.sleep(25)
@@ -209,9 +209,9 @@ async def test_the_later_of_two_agents_leaves_even_if_its_clock_is_behind(
         tasks.cancel_scope.cancel()
 
 
-async def test_one_last_renewal_by_a_departing_agent_is_no_rivalry():
-    register = Register()
-    old, new = renewer(register), renewer(register)
+async def test_one_last_renewal_by_a_departing_agent_is_no_duplicate():
+    store = LeaseStore()
+    old, new = renewer(store), renewer(store)
     for agent in (old, new, old, new, new):
         await agent.sync()
-    assert new.cached == register.lease
+    assert new.cached == store.lease

@@ -24,25 +24,25 @@ DESCRIPTION = NodeDescription(capacity={"cpu": "0.5"}, labels={"a": "1"})
 HEALTHY = PingResult(True)
 
 
-def held(ping=HEALTHY):
+def current(ping=HEALTHY):
     node = new_node(desired_node("n", OPTIONS, DESCRIPTION, ping), "then")
     node["metadata"]["uid"] = "u"
     return node
 
 
-def patch(node, description=DESCRIPTION, ping=HEALTHY, heartbeat=False, reachable=True):
-    wanted = desired_node("n", OPTIONS, description, ping)
-    return status_patch(node, wanted, "now", heartbeat=heartbeat, reachable=reachable)
+def patch(node, description=DESCRIPTION, ping=HEALTHY, heartbeat=False, lease_healthy=True):
+    desired = desired_node("n", OPTIONS, description, ping)
+    return status_patch(node, desired, "now", heartbeat=heartbeat, lease_healthy=lease_healthy)
 
 
 def test_nothing_is_written_when_the_server_only_respelt_a_quantity():
-    node = held()
+    node = current()
     node["status"]["capacity"] = {"cpu": "500m", "pods": "110"}
     assert patch(node) is None
 
 
 def test_the_transition_time_moves_only_with_the_status():
-    conditions = patch(held(), ping=PingResult(False, "down"))["status"]["conditions"]
+    conditions = patch(current(), ping=PingResult(False, "down"))["status"]["conditions"]
     assert {
         condition["type"] for condition in conditions if condition["lastTransitionTime"] == "now"
     } == {"Ready"}
@@ -51,19 +51,19 @@ def test_the_transition_time_moves_only_with_the_status():
 
 @pytest.mark.parametrize("ping", [HEALTHY, PingResult(False, "down")])
 def test_a_restart_that_knows_nothing_yet_changes_nothing(ping):
-    assert patch(held(ping), Undescribed(), UNDECIDED) is None
+    assert patch(current(ping), Undescribed(), UNDECIDED) is None
 
 
 def test_an_unknown_stands_while_the_lease_fails_even_when_a_heartbeat_is_due():
-    node = held()
+    node = current()
     for condition in node["status"]["conditions"]:
         condition["status"] = "Unknown"
-    assert patch(node, heartbeat=True, reachable=False) is None
+    assert patch(node, heartbeat=True, lease_healthy=False) is None
     assert len(patch(node)["status"]["conditions"]) == 5
 
 
 def test_the_record_of_format_version_1_says_what_to_remove():
-    node = held()
+    node = current()
     node["metadata"]["labels"] |= {"old": "1", "foreign": "1"}
     node["metadata"]["annotations"]["vknode/managed"] = (
         '{"version":1,"labels":["old"],"annotations":[],"capacity":[],"conditions":[]}'
@@ -73,7 +73,7 @@ def test_the_record_of_format_version_1_says_what_to_remove():
 
 @pytest.mark.parametrize("record", ["", "[]", "{}", '{"labels": 3}'])
 def test_a_spoilt_record_removes_nothing(record):
-    node = held()
+    node = current()
     node["metadata"]["annotations"]["vknode/managed"] = record
     assert "labels" not in patch(node, NodeDescription())["metadata"]
 

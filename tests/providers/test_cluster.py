@@ -27,14 +27,14 @@ IDLE = "trap 'exit 0' TERM; sleep 600 & wait"
 
 @pytest.fixture(scope="module")
 def remote(control_plane, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("remote")
+    directory = tmp_path_factory.mktemp("remote")
     config = {"namespaces": "*", "bubblewrap": str(tool_dir("bubblewrap") / "bwrap")}
-    (folder / "config.json").write_text(json.dumps(config))
+    (directory / "config.json").write_text(json.dumps(config))
     with ControlPlane(bin_dir=control_plane.bin_dir) as plane:
         settings = {
             "kubeconfig": plane.kubeconfig,
             "provider": "process",
-            "provider_config": folder / "config.json",
+            "provider_config": directory / "config.json",
             "state_dir": plane.kubeconfig.with_name("state"),  # its workloads end with it
             "capacity": "cpu=8",
             "disable_taint": True,
@@ -42,7 +42,7 @@ def remote(control_plane, tmp_path_factory):
             "metrics_addr": "off",
             "kubelet_port": 0,
         }
-        agent = AgentProcess(settings, folder / "log")
+        agent = AgentProcess(settings, directory / "log")
         try:
             plane.api = Api(plane.kubeconfig)
             plane.api.wait_ready("vknode")
@@ -263,19 +263,19 @@ def test_a_pod_on_a_dead_remote_node_is_unready_and_then_pre_empted():
         },
     }
     early, late = (
-        state_of(pod, datetime(2030, 1, 1, hour, tzinfo=UTC), ending=None, with_addresses=False)
+        state_of(pod, datetime(2030, 1, 1, hour, tzinfo=UTC), deleted_by=None, with_addresses=False)
         for hour in (0, 2)
     )
     assert (type(early), early.containers["c"].ready, late.preempted) == (Running, False, True)
 
 
-async def test_a_late_word_from_the_watch_does_not_bring_back_a_removed_pod():
+async def test_a_late_watch_event_does_not_bring_back_a_removed_pod():
     context = SimpleNamespace(owner="o", node_names=["n"], changed=lambda key: None)
     remote = Remote(SimpleNamespace(requests=None, watches=None), context)
     metadata = {"namespace": "ns", "name": "key", "labels": dict([remote.label])}
     ended = {"metadata": metadata, "status": {"phase": "Failed"}}
-    remote._saw_pod("ns/key", ended)
+    remote._pod_changed("ns/key", ended)
     remote.forget("key")
-    for news in (ended, None):
-        remote._saw_pod("ns/key", news)
+    for event in (ended, None):
+        remote._pod_changed("ns/key", event)
     assert remote.pods == {}

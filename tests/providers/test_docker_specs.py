@@ -1,6 +1,6 @@
 import pytest
 
-from vknode.providers.docker.admission import objections
+from vknode.providers.docker.admission import unsupported_features
 from vknode.providers.docker.images import image_path, matches
 from vknode.providers.docker.specs import sandbox_spec
 
@@ -41,7 +41,7 @@ def test_a_sub_path_that_another_container_could_swap_is_refused(theirs, refused
         "containers": [container("ours", {"subPath": "a"}), container("theirs", theirs)],
         "volumes": [{"name": "v", "emptyDir": {}}],
     }
-    assert any(objections({"spec": spec})) == refused
+    assert any(unsupported_features({"spec": spec})) == refused
 
 
 def test_a_sidecar_can_restart_while_a_later_init_container_writes():
@@ -52,8 +52,8 @@ def test_a_sidecar_can_restart_while_a_later_init_container_writes():
     }
     init = {"name": "init", "volumeMounts": [{"name": "v"}]}
     spec = {"containers": [], "volumes": [{"name": "v", "emptyDir": {}}]}
-    assert any(objections({"spec": spec | {"initContainers": [side, init]}}))
-    assert not any(objections({"spec": spec | {"initContainers": [init, side]}}))
+    assert any(unsupported_features({"spec": spec | {"initContainers": [side, init]}}))
+    assert not any(unsupported_features({"spec": spec | {"initContainers": [init, side]}}))
 
 
 @pytest.mark.parametrize(("network", "published"), [("bridge", True), ("host", False)])

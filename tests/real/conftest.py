@@ -27,14 +27,14 @@ class Host:
 
     def __init__(self, request, provider, config):
         self.provider, self._config = provider, config
-        self.space, self.folder, self._plane, self._spawn = map(
+        self.space, self.directory, self._plane, self._spawn = map(
             request.getfixturevalue, ("space", "tmp_path", "control_plane", "spawn_agent")
         )
-        self.image, self.state = config.get("pauseImage", "ignored"), self.folder / "state"
+        self.image, self.state = config.get("pauseImage", "ignored"), self.directory / "state"
         self.agent, self._commands = None, []
 
     def start(self, settings=None, **config):
-        file = self.folder / "provider.json"
+        file = self.directory / "provider.json"
         file.write_text(json.dumps({"namespaces": [self.space.name], **self._config, **config}))
         ours = {"provider": self.provider, "provider_config": file, "state_dir": self.state}
         self.agent = self._spawn({"AGENTS_OWN": "1"}, **ours, **(settings or {}))

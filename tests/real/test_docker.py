@@ -17,14 +17,14 @@ pytestmark = pytest.mark.containers
 @pytest.fixture
 def registry(podman, tmp_path):
     """The name of an image in a registry on loopback, which wants a password."""
-    folder = tmp_path / "image"
-    podman("push", "--format=v2s2", "--compress", BUSYBOX, f"dir:{folder}")
+    directory = tmp_path / "image"
+    podman("push", "--format=v2s2", "--compress", BUSYBOX, f"dir:{directory}")
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             known = self.headers["Authorization"] == f"Basic {base64.b64encode(b'me:pw').decode()}"
             name = "manifest.json" if "/manifests/" in self.path else self.path.rpartition(":")[2]
-            body = b"{}" if self.path == "/v2/" or not known else (folder / name).read_bytes()
+            body = b"{}" if self.path == "/v2/" or not known else (directory / name).read_bytes()
             self.send_response(200 if known else 401)
             self.send_header("WWW-Authenticate", 'Basic realm="test"')
             self.send_header("Content-Type", "application/vnd.docker.distribution.manifest.v2+json")
@@ -44,13 +44,13 @@ def registry(podman, tmp_path):
 def test_pulls_follow_the_policy_use_secrets_and_back_off(docker, registry):
     space, main = docker.space, docker.sh("echo pulled", image=registry)
     docker.run(main | {"imagePullPolicy": "Never"}, name="never")
-    docker.run(main | {"imagePullPolicy": "Always"}, name="stranger")
+    docker.run(main | {"imagePullPolicy": "Always"}, name="anonymous")
     space.wait_reason("ErrImageNeverPull", "never")
-    assert registry in waiting(space.wait_reason("ImagePullBackOff", "stranger"))["message"]
+    assert registry in waiting(space.wait_reason("ImagePullBackOff", "anonymous"))["message"]
     auths = {"auths": {registry.partition("/")[0]: {"username": "me", "password": "pw"}}}
     space.create("secrets", "pull", stringData={".dockerconfigjson": json.dumps(auths)})
     assert docker.output(main, imagePullSecrets=[{"name": "pull"}]) == "pulled\n"
-    assert "running" not in status_of(space.pod("stranger"))["state"]
+    assert "running" not in status_of(space.pod("anonymous"))["state"]
 
 
 def test_limits_and_capabilities_hold(docker):

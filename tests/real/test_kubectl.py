@@ -99,7 +99,7 @@ def test_attach_joins_input_and_output(host):
 
 
 def test_cp_both_ways(host, pod):
-    there, back = host.folder / "there", host.folder / "back"
+    there, back = host.directory / "there", host.directory / "back"
     there.write_bytes(random.Random(1).randbytes(30_000_000))
     host.kubectl("cp", there, "p:/s/file", check=True)
     host.kubectl("cp", "p:/s/file", back, check=True, env=DIRECT)

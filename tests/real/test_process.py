@@ -41,24 +41,24 @@ def test_a_changed_image_restarts_the_container(process):
 def test_a_killed_shim_takes_its_processes_along_but_never_a_reused_pid(process):
     for name in ("p", "reused"):
         process.run(process.idler(), name=name, restartPolicy="Never")
-    folders = [
+    directories = [
         status_of(process.space.wait_ready(name))["containerID"].split("//")[1]
         for name in ("p", "reused")
     ]
-    files = [process.state / "processes" / key / "status.json" for key in folders]
+    files = [process.state / "processes" / key / "status.json" for key in directories]
     records = [json.loads(file.read_text()) for file in files]
-    with subprocess.Popen(["sleep", "600"], start_new_session=True) as stranger:
+    with subprocess.Popen(["sleep", "600"], start_new_session=True) as unrelated:
         try:
-            earlier = {"pid": stranger.pid, "spawned_at": records[1]["spawned_at"] - 2}
+            earlier = {"pid": unrelated.pid, "spawned_at": records[1]["spawned_at"] - 2}
             files[1].write_text(json.dumps(records[1] | earlier))
             for record in records:
                 psutil.Process(record["shim"]).kill()
             for name in ("p", "reused"):
                 end = terminated(process.space.wait_phase("Failed", name))
                 assert end["reason"] == "ContainerStatusUnknown"
-            assert stranger.poll() is None
+            assert unrelated.poll() is None
         finally:
-            stranger.kill()
+            unrelated.kill()
             os.killpg(records[1]["pid"], 9)
 
 
@@ -89,8 +89,8 @@ def test_the_workloads_of_dev_end_with_it(control_plane, tmp_path):
     assert list(tmp_path.glob("kept/*/*")) == []
 
 
-def test_an_exec_sees_the_same_temporary_folder_even_if_a_volume_is_mounted_in_it(process):
-    (shared := process.folder / "like-tmp").mkdir()
+def test_an_exec_sees_the_same_temporary_directory_even_if_a_volume_is_mounted_in_it(process):
+    (shared := process.directory / "like-tmp").mkdir()
     shared.chmod(0o1777)
     mounts = [{"name": "v", "mountPath": f"{shared}/v"}]
     probe = {"exec": {"command": ["cat", f"{shared}/up"]}, "periodSeconds": 1, "timeoutSeconds": 5}

@@ -21,7 +21,7 @@ def test_arguments_and_variables_arrive_byte_for_byte_and_the_agents_do_not(host
 
 
 def test_every_kind_of_volume_is_read_and_updated_live(host):
-    space, shared = host.space, host.folder / "shared"
+    space, shared = host.space, host.directory / "shared"
     shared.mkdir()
     (shared / "file").write_text("host")
     space.create("configmaps", "c", data={"a": "one", "b": "gone"}, binaryData={"bin": "AP8="})
@@ -177,7 +177,7 @@ def test_term_comes_first_and_kill_after_the_grace_period(host):
 
 
 def test_workloads_outlive_the_agent(host):
-    space, shared = host.space, host.folder / "shared"
+    space, shared = host.space, host.directory / "shared"
     volumes = [{"name": "shared", "hostPath": {"path": str(shared)}}]
     mounts = {"volumeMounts": [mount("shared")]}
     host.start(allowHostPath=True)

@@ -13,10 +13,10 @@ from tests.support.tools import cached
 _ISOLATED = 'mount -t tmpfs tmpfs /run && ip link set lo up && exec dockerd "$@"'
 
 
-def _unpack(folder):
-    run(required("apt-get", "apt"), "download", "docker.io", "containerd", "runc", cwd=folder)
-    for package in list(folder.glob("*.deb")):
-        run("dpkg", "--extract", package, folder)
+def _unpack(directory):
+    run(required("apt-get", "apt"), "download", "docker.io", "containerd", "runc", cwd=directory)
+    for package in list(directory.glob("*.deb")):
+        run("dpkg", "--extract", package, directory)
         package.unlink()
 
 
@@ -30,14 +30,14 @@ class Dockerd(Engine):
         require_root()
         required("ip", "iproute2")
         prefix = cached("docker.io", _unpack)
-        self.folder = Path(tempfile.mkdtemp(prefix="dockerd-"))
+        self.directory = Path(tempfile.mkdtemp(prefix="dockerd-"))
         path = f"{prefix}/usr/bin:{prefix}/usr/sbin:{os.environ['PATH']}:/usr/sbin"
-        self._env = {"PATH": path, "HOME": str(self.folder), "DOCKER_HOST": self.config["host"]}
-        (self.folder / "daemon.json").write_text("{}")
+        self._env = {"PATH": path, "HOME": str(self.directory), "DOCKER_HOST": self.config["host"]}
+        (self.directory / "daemon.json").write_text("{}")
         flags = [
-            f"--config-file={self.folder}/daemon.json",
-            f"--data-root={self.folder}/data",
-            f"--exec-root={self.folder}/exec",
+            f"--config-file={self.directory}/daemon.json",
+            f"--data-root={self.directory}/data",
+            f"--exec-root={self.directory}/exec",
             f"--host={self.config['host']}",
             "--default-ulimit=nofile=4096:4096",
             "--iptables=false",
@@ -69,4 +69,4 @@ class Dockerd(Engine):
     def _stop(self):
         self._server.terminate()
         self._server.wait(60)
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)

@@ -34,7 +34,7 @@ class Engine:
 
     @property
     def socket(self):
-        return self.folder / "api.sock"
+        return self.directory / "api.sock"
 
     @property
     def config(self):
@@ -51,7 +51,7 @@ class Engine:
 
     def import_busybox(self):
         """An image with a shell and the usual commands."""
-        root, archive = self.folder / "busybox", self.folder / "busybox.tar"
+        root, archive = self.directory / "busybox", self.directory / "busybox.tar"
         (root / "bin").mkdir(parents=True)
         (root / "tmp").mkdir()
         (root / "tmp").chmod(0o1777)

@@ -24,16 +24,16 @@ cgroup_manager = "cgroupfs"
 conmon_path = ["{prefix}/bin/conmon"]
 events_logger = "file"
 helper_binaries_dir = ["{prefix}/lib/podman"]
-image_copy_tmp_dir = "{folder}"
+image_copy_tmp_dir = "{directory}"
 lock_type = "file"
 runtime = "runc"  # crun refuses hybrid cgroups
-tmp_dir = "{folder}/tmp"
+tmp_dir = "{directory}/tmp"
 
 [engine.runtimes]
 runc = ["{prefix}/bin/runc"]
 
 [network]
-network_config_dir = "{folder}/networks"
+network_config_dir = "{directory}/networks"
 """
 
 
@@ -43,24 +43,27 @@ class Podman(Engine):
     def __enter__(self):
         require_root()
         prefix = tool_dir("podman", "runc").parent
-        self.folder = Path(tempfile.mkdtemp(prefix="podman-"))  # short, since it holds sockets
-        conf = self.folder / "containers.conf"
-        conf.write_text(_CONTAINERS_CONF.format(prefix=prefix, folder=self.folder))
-        self._env = os.environ | {"CONTAINERS_CONF_OVERRIDE": str(conf), "TMPDIR": str(self.folder)}
+        self.directory = Path(tempfile.mkdtemp(prefix="podman-"))  # short, since it holds sockets
+        conf = self.directory / "containers.conf"
+        conf.write_text(_CONTAINERS_CONF.format(prefix=prefix, directory=self.directory))
+        self._env = os.environ | {
+            "CONTAINERS_CONF_OVERRIDE": str(conf),
+            "TMPDIR": str(self.directory),
+        }
         # It trusts no registry but a test's own, which has this certificate.
         pair = pki.issue("registry", addresses=["127.0.0.1"])
-        self.registry_pem = self.folder / "pem"
+        self.registry_pem = self.directory / "pem"
         self.registry_pem.write_bytes(pair.certificate_pem + pair.key_pem)
         self._env |= {"SSL_CERT_FILE": str(self.registry_pem), "SSL_CERT_DIR": "/nonexistent"}
-        self._env["HOME"] = str(self.folder)
-        (own := self.folder / ".config/containers").mkdir(parents=True)
+        self._env["HOME"] = str(self.directory)
+        (own := self.directory / ".config/containers").mkdir(parents=True)
         shutil.copy(prefix / "etc/containers/policy.json", own)
         self._env["PATH"] = f"{prefix}/bin:{os.environ['PATH']}"
         self._command = [
             prefix / "bin/podman",
             "--remote=false",
-            f"--root={self.folder}/root",
-            f"--runroot={self.folder}/run",
+            f"--root={self.directory}/root",
+            f"--runroot={self.directory}/run",
         ]
         self.import_busybox()
         service = [*self._command, "system", "service", "--time=0", f"unix://{self.socket}"]
@@ -77,7 +80,7 @@ class Podman(Engine):
             until(lambda: not self._kill_monitors(), "podman's monitors to end")
             for mount in self._mounts():
                 run("umount", mount)
-            shutil.rmtree(self.folder)
+            shutil.rmtree(self.directory)
 
     def __call__(self, *arguments, **options):
         return run(*self._command, *arguments, env=self._env, **options)
@@ -91,7 +94,7 @@ class Podman(Engine):
         found = []
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):  # it has just ended
-                ours = f"{self.folder}/".encode() in (process / "cmdline").read_bytes()
+                ours = f"{self.directory}/".encode() in (process / "cmdline").read_bytes()
                 if ours and (process / "comm").read_text().strip() in ("conmon", "podman"):
                     os.kill(int(process.name), signal.SIGKILL)
                     found.append(process.name)
@@ -101,5 +104,5 @@ class Podman(Engine):
         """Those in our folder, innermost first."""
         points = (line.split()[1] for line in Path("/proc/mounts").read_text().splitlines())
         return sorted(
-            (point for point in points if point.startswith(f"{self.folder}/")), reverse=True
+            (point for point in points if point.startswith(f"{self.directory}/")), reverse=True
         )

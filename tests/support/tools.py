@@ -16,16 +16,16 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "vkn
 def cached(name, fill):
     """A folder that `fill(folder)` has filled, once among all processes."""
     # It is filled in place and then marked, since conda writes the folder's path into programs.
-    folder, whole = CACHE / name, CACHE / name / ".whole"
+    directory, whole = CACHE / name, CACHE / name / ".whole"
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not whole.exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            fill(folder)
+            shutil.rmtree(directory, ignore_errors=True)
+            directory.mkdir()
+            fill(directory)
             whole.touch()
-    return folder
+    return directory
 
 
 def tool_dir(*packages):

@@ -4,11 +4,11 @@ from vknode.telemetry.failures import FailureLog, Throttled
 
 
 def test_a_lasting_failure_is_logged_when_it_begins_changes_and_ends(logs):
-    trouble = FailureLog("write")
+    failures = FailureLog("write")
     for cause in ("a", "a", "b", "b"):
-        trouble.failed(cause)
-    trouble.succeeded()
-    trouble.succeeded()
+        failures.failed(cause)
+    failures.succeeded()
+    failures.succeeded()
     said = [(line["event"], line.get("error")) for line in logs]
     assert said == [("write_failed", "a"), ("write_failed", "b"), ("write_recovered", None)]
 

@@ -101,11 +101,11 @@ class Careless(Sound):
         self.runs.clear()
 
 
-def run(provider, word, folder):
+def run(provider, word, directory):
     suite = Conformance()
     suite.provider, suite.timeout = type("Fresh", (provider,), {"runs": {}}), 0.5
     (name,) = (method for method in dir(suite) if method.startswith("test_") and word in method)
-    getattr(suite, name)(folder)
+    getattr(suite, name)(directory)
 
 
 @pytest.mark.parametrize(

@@ -47,12 +47,12 @@ def main(arguments: Sequence[str]) -> int:
     with ControlPlane(
         kubernetes_version=settings.kubernetes_version, bin_dir=settings.bin_dir
     ) as plane:
-        here = {
+        overrides = {
             "kubeconfig": plane.kubeconfig,
             "context": None,
             "state_dir": settings.state_dir or plane.kubeconfig.parent / "state",
         }
-        agent = Agent(make_plan(None, settings.model_copy(update=here)), local=True)
+        agent = Agent(make_plan(None, settings.model_copy(update=overrides)), local=True)
         return signals.run(partial(_session, agent, plane, command))
 
 
@@ -81,7 +81,7 @@ async def _session(agent: "Agent", plane: ControlPlane, command: Sequence[str]) 
                 tasks.start_soon(agent.run)
                 await agent.wait_ready()
                 if not command:
-                    await _invite(plane, tools)
+                    await _print_instructions(plane, tools)
                     await anyio.sleep_forever()
                 code = await _run(command, plane.kubeconfig, tools)
                 tasks.cancel_scope.cancel()
@@ -91,7 +91,7 @@ async def _session(agent: "Agent", plane: ControlPlane, command: Sequence[str]) 
     return code
 
 
-async def _invite(plane: ControlPlane, tools: Path) -> None:
+async def _print_instructions(plane: ControlPlane, tools: Path) -> None:
     nodes = await anyio.to_thread.run_sync(plane.kubectl, "get", "nodes")
     if len(rows := nodes.splitlines(keepends=True)) > 11:
         nodes = f"{''.join(rows[:6])}… {len(rows) - 1} nodes in all\n"

@@ -14,7 +14,7 @@ def main(arguments: Sequence[str]) -> int:
     settings = Settings(**FlagParser("doctor", SUMMARY, Settings).read(arguments))
     start_logging(settings.model_copy(update={"log_level": "warning"}), Settings)
 
-    from vknode.doctor.checks import Finding, examine  # slow, and not needed for help
+    from vknode.doctor.checks import Finding, run_checks  # slow, and not needed for help
 
     levels = set()
 
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> int:
             print(f"{'':21}fix: {finding.fix}", flush=True)
 
     async def run() -> int:
-        await examine(settings, show)
+        await run_checks(settings, show)
         return int("FAIL" in levels)
 
     return signals.run(run)

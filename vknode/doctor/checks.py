@@ -9,13 +9,13 @@ from typing import Literal
 
 from vknode import clock
 from vknode.contract.node import NodeDescription
-from vknode.doctor.permissions import SECRET_RIGHTS, lacking, needed_rights
+from vknode.doctor.permissions import SECRET_PERMISSIONS, denied_part, required_permissions
 from vknode.errors import FatalError, explain, ungrouped
 from vknode.kube.client import Client
 from vknode.kube.cluster import LOOPBACK_HINT, Cluster, identify
 from vknode.kube.connection import connect
 from vknode.kube.errors import ApiError, Conflict, NotFound
-from vknode.node.controller import refuse_foreign
+from vknode.node.controller import check_ownership
 from vknode.node.desired import desired_node
 from vknode.node.lease import LEASES
 from vknode.node.patch import new_node
@@ -39,17 +39,17 @@ class Finding:
     fix: str = ""
 
 
-async def examine(settings: Settings, report: Callable[[Finding], None]) -> None:
+async def run_checks(settings: Settings, report: Callable[[Finding], None]) -> None:
     try:
         plan = make_plan(None, settings)
         report(Finding("ok", "configuration", f"provider {plan.provider.name}"))
         async with connect(plan.current_target) as connection:
-            await _Examination(plan, connection.requests, report).run()
+            await _Checks(plan, connection.requests, report).run()
     except FatalError as error:
         report(Finding("FAIL", "configuration", str(error), "see docs/configuration.md"))
 
 
-class _Examination:
+class _Checks:
     def __init__(self, plan: Plan, client: Client, report: Callable[[Finding], None]) -> None:
         self._plan = plan
         self._client = client
@@ -60,14 +60,16 @@ class _Examination:
         plan = self._plan
         try:
             user = await self._connection()
-            await self._rights(user)
+            await self._permissions(user)
             cluster = await identify(self._client, plan.target, plan.settings.node_ip)
             self._version(cluster)
             await self._ports(cluster)
             await self._namespaces()
             plan.provider.state_directory(cluster.uid).check()
-            with TemporaryDirectory() as folder:  # so that the real one is neither made nor locked
-                spec = replace(plan.provider, state_dir=Path(folder))
+            with (
+                TemporaryDirectory() as directory
+            ):  # so that the real one is neither made nor locked
+                spec = replace(plan.provider, state_dir=Path(directory))
                 provider = ProviderClient(spec, cluster.uid, cluster.our_addresses)
                 await self._secrets(user, provider)
                 await self._registration(cluster, await self._provider(provider))
@@ -100,20 +102,24 @@ class _Examination:
             fix = f"upgrade the cluster to 1.{_OLDEST_MINOR} or later"
             self._report(Finding("FAIL", "version", f"{cluster.version} is too old", fix))
 
-    async def _rights(self, user: str) -> None:
-        rights = needed_rights(self._plan, as_node=_is_node(user))
-        missing = [part for right in rights if (part := await lacking(self._client, right))]
-        for right in missing:
-            self._report(Finding("FAIL", "rights", f"{user} cannot {right}", _GRANT))
+    async def _permissions(self, user: str) -> None:
+        permissions = required_permissions(self._plan, as_node=_is_node(user))
+        missing = [
+            part
+            for permission in permissions
+            if (part := await denied_part(self._client, permission))
+        ]
+        for permission in missing:
+            self._report(Finding("FAIL", "rights", f"{user} cannot {permission}", _GRANT))
         if not missing:
             self._report(Finding("ok", "rights", "all that the agent needs"))
 
     async def _secrets(self, user: str, provider: ProviderClient) -> None:
         declared = provider.declared
-        for right in () if _is_node(user) else SECRET_RIGHTS:
-            if await lacking(self._client, right):
+        for permission in () if _is_node(user) else SECRET_PERMISSIONS:
+            if await denied_part(self._client, permission):
                 needed = declared.needs_files and declared.volume_kinds
-                text = f"{user} cannot {right}, so pods that need that will wait"
+                text = f"{user} cannot {permission}, so pods that need that will wait"
                 fix = "add deploy/components/secrets, after reading docs/security.md"
                 self._report(Finding("FAIL" if needed else "warn", "rights", text, fix))
 
@@ -148,14 +154,16 @@ class _Examination:
     async def _registration(self, cluster: Cluster, description: NodeDescription) -> None:
         """A dry run meets the server's own admission, NodeRestriction included."""
         options = self._plan.node_options(cluster, self._plan.settings.kubelet_port)
-        wanted = desired_node(self._node, options, description, PingResult(True))
+        desired = desired_node(self._node, options, description, PingResult(True))
         try:
-            held = await self._client.get(NODES, {"fieldSelector": f"metadata.name={self._node}"})
-            for node in held["items"]:
-                refuse_foreign(node, options)
+            current = await self._client.get(
+                NODES, {"fieldSelector": f"metadata.name={self._node}"}
+            )
+            for node in current["items"]:
+                check_ownership(node, options)
             with suppress(Conflict):
                 await self._client.create(
-                    NODES + _DRY_RUN, new_node(wanted, timestamp(clock.now()))
+                    NODES + _DRY_RUN, new_node(desired, timestamp(clock.now()))
                 )
             self._report(Finding("ok", "node", f"{self._node} can be registered"))
         except FatalError as error:

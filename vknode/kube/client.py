@@ -15,7 +15,7 @@ from vknode.concurrency import leader_deadline
 from vknode.concurrency.broadcast import Broadcast, Notifier
 from vknode.errors import explain
 from vknode.kube.credentials import Credentials
-from vknode.kube.errors import ApiError, NotFound, refusal
+from vknode.kube.errors import ApiError, NotFound, error_from_response
 from vknode.kube.objects import Object
 from vknode.telemetry.metrics import API_REQUESTS
 
@@ -32,18 +32,18 @@ class Client:
         self,
         server: str,
         credentials: Broadcast[Credentials],
-        rejections: Notifier,
+        unauthorized: Notifier,
         tasks: TaskGroup,
-        width: int,
+        max_in_flight: int,
         deadline: float,
     ) -> None:
         """`width` bounds the requests in flight. Each 401 rings `rejections`."""
         self._server = server
         self._credentials = credentials
-        self._rejections = rejections
+        self._unauthorized = unauthorized
         self._tasks = tasks
-        self._slots = anyio.Semaphore(width, fast_acquire=True)
-        self._width = width
+        self._slots = anyio.Semaphore(max_in_flight, fast_acquire=True)
+        self._max_in_flight = max_in_flight
         self._deadline = deadline
         self._pool: Any = None
         self._streams: set[aiohttp.ClientResponse] = set()
@@ -73,7 +73,7 @@ class Client:
         options = {"preconditions": {"uid": uid}, "gracePeriodSeconds": grace}
         await self._request("DELETE", path, body=options)
 
-    async def may(self, attributes: Mapping[str, object]) -> bool:
+    async def is_allowed(self, attributes: Mapping[str, object]) -> bool:
         """Whether we have a right, found out without trying it."""
         path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         review = await self.create(path, {"spec": {"resourceAttributes": attributes}})
@@ -81,11 +81,11 @@ class Client:
 
     @property
     def in_flight(self) -> int:
-        return self._width - self._slots.value
+        return self._max_in_flight - self._slots.value
 
-    def server_authority(self) -> bytes:
+    def server_ca(self) -> bytes:
         """The CA that we trust for the server, or nothing if that is left to the system."""
-        return self._credentials.value.authority
+        return self._credentials.value.ca
 
     @asynccontextmanager
     async def watch(
@@ -177,10 +177,10 @@ class Client:
                 await anyio.sleep(min(max(int(pause), 0.1), remaining))
                 if int(pause) < remaining:
                     continue
-            raise refusal(response.status, content)
+            raise error_from_response(response.status, content)
 
     async def _renewed(self, seen: int, timeout: float) -> bool:
-        self._rejections.notify()
+        self._unauthorized.notify()
         with suppress(TimeoutError):
             await self._credentials.wait(seen, timeout=timeout)
             return True

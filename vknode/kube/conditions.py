@@ -7,17 +7,21 @@ def condition(kind: str, status: bool, reason: str = "", message: str = "") -> O
     return {"type": kind, "status": str(bool(status)), "reason": reason, "message": message}
 
 
-def differs(wanted: Object, held: Object) -> bool:
-    return any(wanted.get(key, "") != held.get(key, "") for key in ("status", "reason", "message"))
+def differs(desired: Object, current: Object) -> bool:
+    return any(
+        desired.get(key, "") != current.get(key, "") for key in ("status", "reason", "message")
+    )
 
 
-def merged(wanted: Object, held: Object, now: str) -> Object:
+def merged(desired: Object, current: Object, now: str) -> Object:
     """`wanted` as a strategic merge. The transition time moves only with the status."""
-    since = held.get("lastTransitionTime") if held.get("status") == wanted["status"] else None
+    since = (
+        current.get("lastTransitionTime") if current.get("status") == desired["status"] else None
+    )
     return {
-        "type": wanted["type"],
-        "status": wanted["status"],
-        "reason": wanted.get("reason") or None,
-        "message": wanted.get("message") or None,
+        "type": desired["type"],
+        "status": desired["status"],
+        "reason": desired.get("reason") or None,
+        "message": desired.get("message") or None,
         "lastTransitionTime": since or now,
     }

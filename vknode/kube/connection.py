@@ -32,7 +32,7 @@ class Connection:
     """For users' own streams, where one that times out says nothing about the others."""
     _reconnected_at: float = -math.inf
 
-    def suspect(self) -> None:
+    def reconnect_throttled(self) -> None:
         """Reconnect, unless that was just done: in a fleet, every node sees the same failure."""
         if anyio.current_time() > self._reconnected_at + _LEAST_RECONNECT_INTERVAL:
             self.reconnect()
@@ -53,10 +53,10 @@ async def connect(
         credentials = Broadcast(await load_credentials(target))
     except Exception as error:
         raise ConfigError(f"--context {target.context!r}: {explain(error)}") from error
-    rejections = Notifier()
+    unauthorized = Notifier()
 
-    def client(tasks: TaskGroup, width: int, deadline: float) -> Client:
-        return Client(target.server, credentials, rejections, tasks, width, deadline)
+    def client(tasks: TaskGroup, max_in_flight: int, deadline: float) -> Client:
+        return Client(target.server, credentials, unauthorized, tasks, max_in_flight, deadline)
 
     with ungrouped():
         async with anyio.create_task_group() as tasks:
@@ -69,7 +69,9 @@ async def connect(
             # A watch on a dead connection only looks quiet. The heartbeat is the first to know.
             connection.heartbeats.on_timeout = connection.reconnect
             connection.sessions.on_timeout = lambda: None
-            tasks.start_soon(_keep_fresh, target, find_target, credentials, rejections, connection)
+            tasks.start_soon(
+                _reload_credentials, target, find_target, credentials, unauthorized, connection
+            )
             # The clients close last, so that a cancelled caller can still use them to clean up.
             async with (
                 aclosing(connection.heartbeats),
@@ -81,18 +83,18 @@ async def connect(
             tasks.cancel_scope.cancel()
 
 
-async def _keep_fresh(
+async def _reload_credentials(
     first: Target,
     find_target: Callable[[], Target],
     credentials: Broadcast[Credentials],
-    rejections: Notifier,
+    unauthorized: Notifier,
     connection: Connection,
 ) -> None:
     """Reload before expiry and after a 401. A failed reload leaves the old credentials in use."""
     failures, backoff, rejected = (
         FailureLog("credentials.reload"),
         Backoff(1, 60),
-        Changes(rejections),
+        Changes(unauthorized),
     )
     delay = credentials.value.fresh_for
     while True:

@@ -28,7 +28,7 @@ _PLUGIN_TIMEOUT = 60
 @dataclass(frozen=True)
 class Credentials:
     headers: dict[str, str] = field(repr=False)
-    authority: bytes = field(repr=False)
+    ca: bytes = field(repr=False)
     certificate: bytes = field(repr=False)
     key: bytes = field(repr=False)
     configuration: Any = field(repr=False, compare=False)
@@ -37,7 +37,7 @@ class Credentials:
     @property
     def tls(self) -> tuple[bytes, ...]:
         """When this changes, connections must be made anew."""
-        return self.authority, self.certificate, self.key
+        return self.ca, self.certificate, self.key
 
     def new_pool(self) -> Any:
         with pki.as_file(self.key) as path:
@@ -67,7 +67,7 @@ async def load_credentials(target: Target) -> Credentials:
     token = configuration.api_key.get("BearerToken")
     return Credentials(
         headers={"Authorization": token} if token else {},
-        authority=_content(configuration.ssl_ca_cert),
+        ca=_content(configuration.ssl_ca_cert),
         certificate=_content(configuration.cert_file),
         key=inline or _content(configuration.key_file),
         configuration=configuration,

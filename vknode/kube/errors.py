@@ -27,20 +27,20 @@ class Invalid(ApiError):
 _BEYOND_ITS_NODE = re.compile(
     r'User "system:node:.*at the cluster scope|not allowed to modify node'
 )
-_WAYS_OUT = {
+_HINTS = {
     401: "the API server does not accept these credentials; renew them or check --context",
     403: "grant this identity that right",
 }
 
 
-def refusal(code: int, body: bytes) -> ApiError:
+def error_from_response(code: int, body: bytes) -> ApiError:
     """The error for an answer, which is a Status from the server or any text from a proxy."""
     try:
         message = str(json.loads(body)["message"])
     except (ValueError, LookupError, TypeError):
         message = f"HTTP {code}: {body[:200].decode(errors='replace').strip()}"
-    if code in _WAYS_OUT and (code == 401 or " cannot " in message):
-        message = f"{message}: {_WAYS_OUT[code]}"
+    if code in _HINTS and (code == 401 or " cannot " in message):
+        message = f"{message}: {_HINTS[code]}"
     if code == 403 and _BEYOND_ITS_NODE.search(message):
         message += (
             " (a node's identity is for that node alone: check --node-name;"

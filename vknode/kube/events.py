@@ -24,7 +24,7 @@ _REMEMBERED_OBJECTS = 1024
 _BURST = 25
 _REFILL = 300
 _RETRY_DELAYS = (1, 5)
-_BUSY, _LULL = 2, 0.2
+_BUSY_REQUESTS, _BUSY_POLL_INTERVAL = 2, 0.2
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class _History:
     tokens: float = _BURST
     events: dict[tuple[str, str], Object] = field(default_factory=dict)
 
-    def admits(self, now: float) -> bool:
+    def take_token(self, now: float) -> bool:
         self.tokens = min(_BURST, self.tokens + (now - self.refilled) / _REFILL)
         self.refilled = now
-        admitted = self.tokens >= 1
-        self.tokens -= admitted
-        return admitted
+        taken = self.tokens >= 1
+        self.tokens -= taken
+        return taken
 
 
 class Recorder:
@@ -67,7 +67,7 @@ class Recorder:
         self._histories.move_to_end(subject)
         if len(self._histories) > _REMEMBERED_OBJECTS:
             self._histories.popitem(last=False)
-        if not history.admits(now):
+        if not history.take_token(now):
             return
         moment = timestamp(clock.now())
         event = history.events.pop((reason, message), None)
@@ -84,8 +84,8 @@ class Recorder:
         while True:
             while not self._queue:
                 await queued.wait()
-            while self._client.in_flight > _BUSY:  # noqa: ASYNC110 (a lull is wanted, not a gap)
-                await anyio.sleep(_LULL)
+            while self._client.in_flight > _BUSY_REQUESTS:  # noqa: ASYNC110 (a lull is wanted, not a gap)
+                await anyio.sleep(_BUSY_POLL_INTERVAL)
             event = self._queue.popleft()
             for delay in (0, *_RETRY_DELAYS):
                 await anyio.sleep(delay)

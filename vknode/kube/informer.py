@@ -49,7 +49,7 @@ class Informer:
     def wrote(self, obj: Object) -> None:
         """Take in the answer to a write, so that nobody acts on the old object meanwhile."""
         if _version_of(obj) > self._version:
-            self._advance(obj, deleted=False)
+            self._apply(obj, deleted=False)
 
     async def run(self) -> None:
         backoff, listed = Backoff(0.2, 5), False
@@ -97,18 +97,20 @@ class Informer:
                 backoff.reset()
                 self._version = _version_of(obj)
                 if kind != "BOOKMARK" and self._keep(obj):
-                    self._advance(obj, deleted=kind == "DELETED")
+                    self._apply(obj, deleted=kind == "DELETED")
 
-    def _advance(self, obj: Object, *, deleted: bool) -> None:
+    def _apply(self, obj: Object, *, deleted: bool) -> None:
         key = self._key(obj)
-        held = self.objects.get(key)
+        current = self.objects.get(key)
         if deleted:
-            if held and _version_of(held) <= _version_of(obj):
+            if current and _version_of(current) <= _version_of(obj):
                 del self.objects[key]
                 self._changed(key, None)
-        elif not held or _version_of(held) < _version_of(obj):
-            if held and "spec" in held and held["spec"] == obj.get("spec"):
-                obj["spec"] = held["spec"]  # others hold earlier versions, so one copy serves all
+        elif not current or _version_of(current) < _version_of(obj):
+            if current and "spec" in current and current["spec"] == obj.get("spec"):
+                obj["spec"] = current[
+                    "spec"
+                ]  # others hold earlier versions, so one copy serves all
             self.objects[key] = _trimmed(obj)
             self._changed(key, obj)
 

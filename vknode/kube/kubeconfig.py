@@ -78,7 +78,9 @@ def _from_files(paths: list[Path], context: str | None) -> Target:
             context = context or content.get("current-context")
             for kind, named in entries.items():
                 for entry in content.get(f"{kind}s") or ():
-                    named.setdefault(str(entry["name"]), _anchored(entry.get(kind) or {}, path))
+                    named.setdefault(
+                        str(entry["name"]), _with_absolute_paths(entry.get(kind) or {}, path)
+                    )
         except OSError as error:
             raise ConfigError(f"--kubeconfig {path}: {error.strerror}") from error
         except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
@@ -111,14 +113,14 @@ def _from_files(paths: list[Path], context: str | None) -> Target:
     return Target(str(context), cluster, user, chosen.get("namespace", "default"))
 
 
-def _anchored(entry: Object, kubeconfig: Path) -> Object:
+def _with_absolute_paths(entry: Object, kubeconfig: Path) -> Object:
     """The entry without empty values, and with paths resolved from the file's own folder."""
-    folder = kubeconfig.absolute().parent
+    directory = kubeconfig.absolute().parent
     entry = {
-        key: str(folder / value) if key in _PATH_KEYS else value
+        key: str(directory / value) if key in _PATH_KEYS else value
         for key, value in entry.items()
         if value
     }
     if os.sep in entry.get("exec", {}).get("command", ""):
-        entry["exec"]["command"] = str(folder / entry["exec"]["command"])
+        entry["exec"]["command"] = str(directory / entry["exec"]["command"])
     return entry

@@ -14,27 +14,27 @@ from vknode.kube.objects import Object
 
 TOKEN_REVIEWS = "/apis/authentication.k8s.io/v1/tokenreviews"
 ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-_TOKEN_LIFE, _ALLOWED_LIFE, _DENIED_LIFE = 120, 300, 30
+_TOKEN_TTL, _ALLOWED_TTL, _DENIED_TTL = 120, 300, 30
 _CACHE_SIZE = 1024
-_ANSWERS_PER_NODE = 4
+_ENTRIES_PER_NODE = 4
 _REVIEWS_AT_ONCE = 4  # so that strangers cannot crowd out the agent's other requests
 _WAITING_TOKENS = 64
 
 
-class _Answers:
+class _ReviewCache:
     def __init__(self, size: int) -> None:
         self._size = size
-        self._held: OrderedDict[bytes, tuple[float, Object]] = OrderedDict()
+        self._entries: OrderedDict[bytes, tuple[float, Object]] = OrderedDict()
 
     def get(self, key: bytes) -> Object | None:
-        expires, status = self._held.get(key, (0, None))
+        expires, status = self._entries.get(key, (0, None))
         return status if anyio.current_time() < expires else None
 
-    def put(self, key: bytes, status: Object, life: float) -> None:
-        self._held.pop(key, None)
-        self._held[key] = anyio.current_time() + life, status
-        if len(self._held) > self._size:
-            self._held.popitem(last=False)
+    def put(self, key: bytes, status: Object, ttl: float) -> None:
+        self._entries.pop(key, None)
+        self._entries[key] = anyio.current_time() + ttl, status
+        if len(self._entries) > self._size:
+            self._entries.popitem(last=False)
 
 
 class Authorizer:
@@ -43,9 +43,9 @@ class Authorizer:
     def __init__(self, client: Client, nodes: int) -> None:
         self._client = client
         # Apart, so that strangers cannot push out the answers about those who belong.
-        self._yes = _Answers(_CACHE_SIZE + _ANSWERS_PER_NODE * nodes)
-        self._no = _Answers(_CACHE_SIZE)
-        self._turns = {
+        self._allowed = _ReviewCache(_CACHE_SIZE + _ENTRIES_PER_NODE * nodes)
+        self._denied = _ReviewCache(_CACHE_SIZE)
+        self._slots = {
             path: anyio.Semaphore(_REVIEWS_AT_ONCE) for path in (TOKEN_REVIEWS, ACCESS_REVIEWS)
         }
 
@@ -64,31 +64,35 @@ class Authorizer:
                 return {"user": user.pop("username"), **user}
         raise web.HTTPUnauthorized(text="Unauthorized")
 
-    async def authorize(self, caller: Object, verb: str, node: str, parts: Sequence[str]) -> None:
+    async def authorize(
+        self, caller: Object, verb: str, node: str, subresources: Sequence[str]
+    ) -> None:
         """Any one of the node's subresources `parts` will do."""
-        for part in parts:
+        for subresource in subresources:
             what = {"verb": verb, "version": "v1", "resource": "nodes", "name": node}
-            spec = caller | {"resourceAttributes": what | {"subresource": part}}
+            spec = caller | {"resourceAttributes": what | {"subresource": subresource}}
             if (await self._review(ACCESS_REVIEWS, spec)).get("allowed"):
                 return
-        raise web.HTTPForbidden(text=f"user {caller['user']!r} cannot {verb} nodes/{parts[0]}")
+        raise web.HTTPForbidden(
+            text=f"user {caller['user']!r} cannot {verb} nodes/{subresources[0]}"
+        )
 
     async def _review(self, path: str, spec: Object) -> Object:
         key = hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).digest()
-        if known := self._yes.get(key) or self._no.get(key):
+        if known := self._allowed.get(key) or self._denied.get(key):
             return known
-        waiting = self._turns[path].statistics().tasks_waiting
+        waiting = self._slots[path].statistics().tasks_waiting
         if path == TOKEN_REVIEWS and waiting >= _WAITING_TOKENS:
             raise web.HTTPTooManyRequests(text="too many tokens wait to be reviewed")
         try:
-            async with self._turns[path]:
-                if known := self._yes.get(key):
+            async with self._slots[path]:
+                if known := self._allowed.get(key):
                     return known
                 status = dict((await self._client.create(path, {"spec": spec}))["status"])
         except ApiError as error:
             raise web.HTTPInternalServerError(text=f"cannot check the caller: {error}") from error
         if status.get("allowed") or status.get("authenticated"):
-            self._yes.put(key, status, _TOKEN_LIFE if path == TOKEN_REVIEWS else _ALLOWED_LIFE)
+            self._allowed.put(key, status, _TOKEN_TTL if path == TOKEN_REVIEWS else _ALLOWED_TTL)
         else:
-            self._no.put(key, {"allowed": False}, _DENIED_LIFE)
+            self._denied.put(key, {"allowed": False}, _DENIED_TTL)
         return status

@@ -21,17 +21,17 @@ Work: TypeAlias = Callable[[Streams], Awaitable[int | None]]
 HANDSHAKE_TIMEOUT = 30
 _CHANNELS = ("stdin", "stdout", "stderr", "error", "resize")
 _FIRST_SIZE_WAIT = 0.25
-_LAST_WORD_DEADLINE = 0.2
+_FINAL_STATUS_DEADLINE = 0.2
 _SIZE_LIMIT = 1024
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _StreamOptions:
     tty: bool
     names: frozenset[str]
 
     @classmethod
-    def of(cls, query: Mapping[str, str]) -> "_Wanted":
+    def of(cls, query: Mapping[str, str]) -> "_StreamOptions":
         tty = query.get("tty") == "1"
         asked = {"stdin": "input", "stdout": "output", **({} if tty else {"stderr": "error"})}
         if not (names := {name for name, key in asked.items() if query.get(key) == "1"}):
@@ -40,49 +40,53 @@ class _Wanted:
 
 
 async def serve_command(request: web.Request, work: Work, idle_timeout: float) -> None:
-    wanted = _Wanted.of(request.query)
+    options = _StreamOptions.of(request.query)
     if wants_websocket(request):
         async with accept_websocket(request, len(_CHANNELS)) as socket:
             channels = dict(zip(_CHANNELS, socket.channels, strict=True))
-            for name in channels.keys() - wanted.names:
+            for name in channels.keys() - options.names:
                 channels.pop(name).close()
             lowest = next(n for n in (1, 2, 3) if _CHANNELS[n] in channels)
             await socket.write(lowest, b"")
-            await _run(socket, channels, wanted, work, idle_timeout)
+            await _run(socket, channels, options, work, idle_timeout)
         return
 
     async with accept_spdy(request, "v4.channel.k8s.io") as link:
         channels = {}
         with anyio.move_on_after(HANDSHAKE_TIMEOUT):
-            while channels.keys() != wanted.names:
+            while channels.keys() != options.names:
                 headers, channel = await link.arrivals.receive()
-                if (name := headers.get("streamtype", "")) in wanted.names - channels.keys():
+                if (name := headers.get("streamtype", "")) in options.names - channels.keys():
                     channels[name] = channel
                 else:
                     channel.close()
-        if channels.keys() == wanted.names:
+        if channels.keys() == options.names:
             # kubectl takes an empty status for success. Now not even our sudden death leaves one.
             await channels["error"].send(b" ")
-            await _run(link, channels, wanted, work, idle_timeout)
+            await _run(link, channels, options, work, idle_timeout)
             await link.wait_idle(idle_timeout)  # to hang up first could lose what is on its way
 
 
 async def _run(
-    link: Link, channels: Mapping[str, Channel], wanted: _Wanted, work: Work, idle_timeout: float
+    link: Link,
+    channels: Mapping[str, Channel],
+    options: _StreamOptions,
+    work: Work,
+    idle_timeout: float,
 ) -> None:
-    stdout = channels.get("stdout") or _Nowhere()
+    stdout = channels.get("stdout") or _Discard()
     streams = Streams(
         stdin=channels.get("stdin"),
         stdout=stdout,
-        stderr=stdout if wanted.tty else channels.get("stderr") or _Nowhere(),
-        tty=wanted.tty,
+        stderr=stdout if options.tty else channels.get("stderr") or _Discard(),
+        tty=options.tty,
     )
     status = _failure(f"no data has passed for {idle_timeout:g}s")
 
     async def finish() -> None:
         nonlocal status
         try:
-            if wanted.tty:
+            if options.tty:
                 await Changes(streams.terminal_size).wait(_FIRST_SIZE_WAIT)
             status = _outcome(await work(streams) or 0)
         except Exception as error:
@@ -92,19 +96,19 @@ async def _run(
     try:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(finish)
-            if wanted.tty:
+            if options.tty:
                 tasks.start_soon(_follow_size, channels["resize"], streams.terminal_size)
             await link.wait_idle(idle_timeout)
             tasks.cancel_scope.cancel()
     except anyio.get_cancelled_exc_class():
-        with anyio.move_on_after(_LAST_WORD_DEADLINE, shield=True):
-            await _conclude(channels, _failure("the node's agent is stopping"))
+        with anyio.move_on_after(_FINAL_STATUS_DEADLINE, shield=True):
+            await _send_status(channels, _failure("the node's agent is stopping"))
         raise
     with anyio.move_on_after(idle_timeout):
-        await _conclude(channels, status)
+        await _send_status(channels, status)
 
 
-async def _conclude(channels: Mapping[str, Channel], status: Mapping[str, object]) -> None:
+async def _send_status(channels: Mapping[str, Channel], status: Mapping[str, object]) -> None:
     for name in channels.keys() - {"error"}:
         channels[name].close()
     if not channels["error"].broken.is_set():
@@ -140,7 +144,7 @@ def _failure(message: str) -> dict[str, object]:
     return {"status": "Failure", "reason": "InternalError", "code": 500, "message": message}
 
 
-class _Nowhere(ByteSendStream):
+class _Discard(ByteSendStream):
     async def send(self, item: bytes) -> None:
         await anyio.lowlevel.checkpoint()
 

@@ -26,7 +26,7 @@ class Refused(Exception):
     pass
 
 
-async def keep_signed(
+async def rotate_certificate(
     client: Client, node: str, addresses: Sequence[str], use: Callable[[tuple[bytes, bytes]], None]
 ) -> None:
     failures, backoff = FailureLog("certificate.request"), Backoff(_LEAST_INTERVAL, 3600)
@@ -53,12 +53,12 @@ async def _signed(client: Client, node: str, request: bytes) -> bytes:
         "request": base64.b64encode(request).decode(),
     }
     metadata = {"generateName": f"vknode-{node[:40].rstrip('.')}-"}
-    held = await client.create(REQUESTS, {"metadata": metadata, "spec": spec})
-    name, backoff = name_of(held), Backoff(0.5, 10)
+    csr = await client.create(REQUESTS, {"metadata": metadata, "spec": spec})
+    name, backoff = name_of(csr), Backoff(0.5, 10)
     log.warning("certificate.unapproved", hint=f"kubectl certificate approve {name}")
     approved_polls = 0
-    while not (certificate := held["status"].get("certificate")):
-        conditions = conditions_of(held)
+    while not (certificate := csr["status"].get("certificate")):
+        conditions = conditions_of(csr)
         for kind in conditions.keys() & {"Denied", "Failed"}:
             raise Refused(f"request {name}: {kind}: {conditions[kind].get('message', '')}")
         approved_polls += "Approved" in conditions
@@ -66,7 +66,7 @@ async def _signed(client: Client, node: str, request: bytes) -> bytes:
             log.warning("certificate.unsigned", request=name, hint=_UNSIGNED)
         await anyio.sleep(backoff.delay())
         try:
-            held = await client.get(f"{REQUESTS}/{name}")
+            csr = await client.get(f"{REQUESTS}/{name}")
         except NotFound:
             raise Refused(f"request {name} was deleted before it was signed") from None
         except ApiError as error:

@@ -74,7 +74,7 @@ async def shaped(source: Source, query: LogQuery) -> AsyncGenerator[bytes, None]
 async def _tail(source: Source, options: LogOptions, lines: int) -> AsyncGenerator[LogChunk, None]:
     """Count, then read again and skip, so that none of it is held."""
     for attempts_left in (2, 1, 0):
-        count, beginning = await _survey(source(replace(options, follow=False)))
+        count, beginning = await _count_lines(source(replace(options, follow=False)))
         skip, first = max(0, count - lines), True
         async with aclosing(source(options)) as chunks:
             async for chunk in chunks:
@@ -90,7 +90,7 @@ async def _tail(source: Source, options: LogOptions, lines: int) -> AsyncGenerat
                 return
 
 
-async def _survey(chunks: AsyncGenerator[LogChunk, None]) -> tuple[int, datetime | None]:
+async def _count_lines(chunks: AsyncGenerator[LogChunk, None]) -> tuple[int, datetime | None]:
     """The number of lines, and the time of the first."""
     lines, last, times = 0, b"\n", list[datetime | None]()
     async with aclosing(chunks):

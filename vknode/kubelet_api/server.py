@@ -18,7 +18,7 @@ from vknode.concurrency.supervise import supervise
 from vknode.errors import FatalError, explain
 from vknode.kube.client import Client
 from vknode.kubelet_api.auth import Authorizer
-from vknode.kubelet_api.csr import keep_signed
+from vknode.kubelet_api.csr import rotate_certificate
 from vknode.kubelet_api.routes import Directory, Routes
 from vknode.kubelet_api.tls import Tls, TlsOptions
 from vknode.provider_client import ProviderClient, Unsupported
@@ -29,7 +29,7 @@ _TLS_HANDSHAKE_TIMEOUT = 10
 _KEEP_ALIVE = 90
 _LINE_LIMIT = 1024 * 1024  # a command travels in the query
 _PATH_LIMIT = 1024
-_GOODBYE_DEADLINE = 0.3
+_SHUTDOWN_DEADLINE = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,15 +83,15 @@ async def serve_kubelet_api(
     )
     await runner.setup()
     assert runner.server
-    runner.server.request_handler = partial(_if_short, runner.server.request_handler)
+    runner.server.request_handler = partial(_reject_long_paths, runner.server.request_handler)
     servers = []
     try:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(supervise, "client CA", partial(tls.keep_authority, client))
-            signed = partial(keep_signed, client, node, options.addresses, tls.use)
-            renew = signed if options.tls.rotate else tls.keep_certificate
+            tasks.start_soon(supervise, "client CA", partial(tls.reload_client_ca, client))
+            signed = partial(rotate_certificate, client, node, options.addresses, tls.use)
+            renew = signed if options.tls.rotate else tls.reload_certificate
             tasks.start_soon(supervise, "certificate", renew)
-            await tls.authority_sought.wait()  # until then, callers wait in the sockets' queues
+            await tls.client_ca_attempted.wait()  # until then, callers wait in the sockets' queues
             for listener in sockets:
                 servers.append(
                     await asyncio.get_running_loop().create_server(
@@ -106,15 +106,15 @@ async def serve_kubelet_api(
     finally:
         for server in servers:
             server.close()
-        with anyio.move_on_after(2 * _GOODBYE_DEADLINE, shield=True):
+        with anyio.move_on_after(2 * _SHUTDOWN_DEADLINE, shield=True):
             for handler in handlers:
                 handler.cancel()
             if handlers:
-                await asyncio.wait(handlers, timeout=_GOODBYE_DEADLINE)
+                await asyncio.wait(handlers, timeout=_SHUTDOWN_DEADLINE)
             await runner.cleanup()
 
 
-async def _if_short(
+async def _reject_long_paths(
     route: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], request: web.BaseRequest
 ) -> web.StreamResponse:
     """Routing comes before authentication, and its time is quadratic in the path's length."""

@@ -14,7 +14,7 @@ from vknode.kube.errors import ApiError
 from vknode.telemetry.failures import FailureLog
 
 _FILE_INTERVAL = 2
-_AUTHORITY_INTERVAL = 300
+_CA_INTERVAL = 300
 _SELF_SIGNED_INTERVAL = 180 * 24 * 3600
 _AUTHENTICATION = {"namespace": "kube-system", "name": "extension-apiserver-authentication"}
 
@@ -54,19 +54,19 @@ class Tls:
         self._node = node
         self._addresses = addresses
         self._pair = options.read_pair() or self._self_signed()
-        self._authority = options.client_ca_file.read_bytes() if options.client_ca_file else b""
-        self.authority_sought = anyio.Event()
-        self.context = self._latest = _context(self._pair, self._authority)
+        self._ca = options.client_ca_file.read_bytes() if options.client_ca_file else b""
+        self.client_ca_attempted = anyio.Event()
+        self.context = self._latest = _context(self._pair, self._ca)
         self.context.sni_callback = lambda peer, *_: setattr(peer, "context", self._latest)
 
-    def use(self, pair: tuple[bytes, bytes] | None = None, authority: bytes = b"") -> None:
+    def use(self, pair: tuple[bytes, bytes] | None = None, ca: bytes = b"") -> None:
         """Raises OSError or ValueError, and then changes nothing."""
-        wanted = pair or self._pair, authority or self._authority
-        if wanted != (self._pair, self._authority):
-            self._latest = _context(*wanted)
-            self._pair, self._authority = wanted
+        desired = pair or self._pair, ca or self._ca
+        if desired != (self._pair, self._ca):
+            self._latest = _context(*desired)
+            self._pair, self._ca = desired
 
-    async def keep_certificate(self) -> None:
+    async def reload_certificate(self) -> None:
         failures = FailureLog("certificate.reload")
         while True:
             await anyio.sleep(_FILE_INTERVAL if self._options.cert_file else _SELF_SIGNED_INTERVAL)
@@ -76,42 +76,42 @@ class Tls:
             except OSError as error:
                 failures.failed(explain(error))
 
-    async def keep_authority(self, client: Client) -> None:
+    async def reload_client_ca(self, client: Client) -> None:
         failures, file = FailureLog("client_ca.reload"), self._options.client_ca_file
         while True:
             try:
-                self.use(authority=file.read_bytes() if file else await self._published(client))
+                self.use(ca=file.read_bytes() if file else await self._cluster_client_ca(client))
                 failures.succeeded()
             except (ApiError, OSError, ValueError) as error:
                 failures.failed(explain(error))
-            self.authority_sought.set()
-            await anyio.sleep(_FILE_INTERVAL if file or failures.cause else _AUTHORITY_INTERVAL)
+            self.client_ca_attempted.set()
+            await anyio.sleep(_FILE_INTERVAL if file or failures.cause else _CA_INTERVAL)
 
-    async def _published(self, client: Client) -> bytes:
+    async def _cluster_client_ca(self, client: Client) -> bytes:
         """A node identity may not read the cluster's client CA, which is usually the server's."""
         what = {"verb": "get", "resource": "configmaps", **_AUTHENTICATION}
-        if await client.may(what):
+        if await client.is_allowed(what):
             path = "/api/v1/namespaces/{namespace}/configmaps/{name}".format(**_AUTHENTICATION)
             if text := (await client.find(path) or {}).get("data", {}).get("client-ca-file"):
                 return str(text).encode()
-        return client.server_authority()
+        return client.server_ca()
 
     def _self_signed(self) -> tuple[bytes, bytes]:
         pair = pki.issue(self._node[:64], addresses=self._addresses)
         return pair.certificate_pem, pair.key_pem
 
 
-def _context(pair: tuple[bytes, bytes], authority: bytes) -> ssl.SSLContext:
+def _context(pair: tuple[bytes, bytes], ca: bytes) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.CERT_OPTIONAL
     context.num_tickets = 0  # a resumed session would outlast its client's certificate
     context.options |= ssl.OP_NO_TICKET
     with pki.as_file(pair[0]) as certificate, pki.as_file(pair[1]) as key:
         context.load_cert_chain(certificate, key, password="")
-    if authority:
-        _trust(context, authority)
+    if ca:
+        _trust(context, ca)
     return context
 
 
-def _trust(context: ssl.SSLContext, authority: bytes) -> None:
-    context.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
+def _trust(context: ssl.SSLContext, ca: bytes) -> None:
+    context.load_verify_locations(cadata=ca.decode("ascii", "ignore"))

@@ -15,7 +15,7 @@ from vknode.values import timestamp
 
 
 def running_containers(runs: Iterable[Run]) -> list[Run]:
-    return [replace(run, container=name) for run in runs for name in _starts(run)]
+    return [replace(run, container=name) for run in runs for name in _start_times(run)]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Report:
             {
                 "podRef": _reference(measured[0][0]),
                 "containers": [
-                    {"name": run.container, "startTime": _starts(run)[run.container]}
+                    {"name": run.container, "startTime": _start_times(run)[run.container]}
                     | self._figures(usage)
                     for run, usage in measured
                 ],
@@ -55,7 +55,7 @@ class Report:
             levels["pod"].append((pod, _total(usage for _, usage in measured)))
             for run, usage in measured:
                 levels["container"].append(([*pod, run.container], usage))
-                began = datetime.fromisoformat(_starts(run)[run.container])
+                began = datetime.fromisoformat(_start_times(run)[run.container])
                 starts.add_metric([*pod, run.container], began.timestamp(), now)
         for level, samples in levels.items():
             cpu = CounterMetricFamily(f"{level}_cpu_usage_seconds", "CPU time.", labels=names)
@@ -93,7 +93,7 @@ def _total(usages: Iterable[Usage]) -> Usage:
     )
 
 
-def _starts(run: Run) -> dict[str, str]:
+def _start_times(run: Run) -> dict[str, str]:
     states = {name: status["state"] for name, status in container_statuses_of(run.manifest).items()}
     return {
         name: state["running"]["startedAt"] for name, state in states.items() if "running" in state

@@ -47,7 +47,7 @@ class ControlPlane:
 
     def __enter__(self) -> Self:
         self._processes = Processes()
-        self._folder = self._processes.folder
+        self._directory = self._processes.directory
         try:
             self._start()
         except BaseException:
@@ -65,10 +65,10 @@ class ControlPlane:
 
     def kubeconfig_for(self, user: str, *, groups: Sequence[str] = ()) -> Path:
         """A kubeconfig for another identity, such as `system:node:NAME` in `system:nodes`."""
-        pair = pki.issue(user, issuer=self._authority, groups=groups)
+        pair = pki.issue(user, issuer=self._ca, groups=groups)
         cluster = {
             "server": f"https://127.0.0.1:{self._port}",
-            "certificate-authority-data": _encoded(self._authority.certificate_pem),
+            "certificate-authority-data": _encoded(self._ca.certificate_pem),
         }
         credentials = {
             "client-certificate-data": _encoded(pair.certificate_pem),
@@ -86,7 +86,7 @@ class ControlPlane:
 
     def kubectl(self, *arguments: str, stdin: str = "") -> str:
         """Run kubectl as the administrator and return its output. Raises RuntimeError."""
-        cache = f"--cache-dir={self._folder / 'kubectl'}"
+        cache = f"--cache-dir={self._directory / 'kubectl'}"
         done = subprocess.run(
             [self.bin_dir / "kubectl", f"--kubeconfig={self.kubeconfig}", cache, *arguments],
             input=stdin,
@@ -107,9 +107,9 @@ class ControlPlane:
         self._run(
             "kube-apiserver",
             etcd_servers=f"https://127.0.0.1:{self._etcd_port}",
-            etcd_cafile=self._folder / "etcd.crt",
-            etcd_certfile=self._folder / "etcd.crt",
-            etcd_keyfile=self._folder / "etcd.key",
+            etcd_cafile=self._directory / "etcd.crt",
+            etcd_certfile=self._directory / "etcd.crt",
+            etcd_keyfile=self._directory / "etcd.key",
             bind_address="127.0.0.1",
             advertise_address="127.0.0.1",
             secure_port=self._port,
@@ -119,16 +119,16 @@ class ControlPlane:
             allow_privileged="true",
             service_cluster_ip_range="10.96.0.0/16",
             service_account_issuer="https://kubernetes.default.svc",
-            service_account_key_file=self._folder / "tokens.key",
-            service_account_signing_key_file=self._folder / "tokens.key",
-            client_ca_file=self._folder / "ca.crt",
-            tls_cert_file=self._folder / "server.crt",
-            tls_private_key_file=self._folder / "server.key",
-            kubelet_client_certificate=self._folder / "client.crt",
-            kubelet_client_key=self._folder / "client.key",
+            service_account_key_file=self._directory / "tokens.key",
+            service_account_signing_key_file=self._directory / "tokens.key",
+            client_ca_file=self._directory / "ca.crt",
+            tls_cert_file=self._directory / "server.crt",
+            tls_private_key_file=self._directory / "server.key",
+            kubelet_client_certificate=self._directory / "client.crt",
+            kubelet_client_key=self._directory / "client.key",
             kubelet_preferred_address_types="InternalIP",
             audit_policy_file=self._write("audit.json", json.dumps(_AUDIT_POLICY).encode()),
-            audit_log_path=self._folder / "audit.log",
+            audit_log_path=self._directory / "audit.log",
             audit_log_maxsize=500,
             audit_log_maxbackup=1,
         )
@@ -141,14 +141,14 @@ class ControlPlane:
         # etcd asks for a certificate too, or any user of this machine would own the cluster.
         client, peer = (f"https://127.0.0.1:{port}" for port in (self._etcd_port, peer_port))
         tls = {
-            "cert_file": self._folder / "etcd.crt",
-            "key_file": self._folder / "etcd.key",
-            "trusted_ca_file": self._folder / "etcd.crt",
+            "cert_file": self._directory / "etcd.crt",
+            "key_file": self._directory / "etcd.key",
+            "trusted_ca_file": self._directory / "etcd.crt",
             "client_cert_auth": "true",
         }
         self._run(
             "etcd",
-            data_dir=self._folder / "etcd",
+            data_dir=self._directory / "etcd",
             listen_client_urls=client,
             advertise_client_urls=client,
             listen_peer_urls=peer,
@@ -169,18 +169,18 @@ class ControlPlane:
         self._run(
             "kube-controller-manager",
             **common,
-            root_ca_file=self._folder / "ca.crt",
-            service_account_private_key_file=self._folder / "tokens.key",
-            cluster_signing_cert_file=self._folder / "ca.crt",
-            cluster_signing_key_file=self._folder / "ca.key",
-            flex_volume_plugin_dir=self._folder / "plugins",
+            root_ca_file=self._directory / "ca.crt",
+            service_account_private_key_file=self._directory / "tokens.key",
+            cluster_signing_cert_file=self._directory / "ca.crt",
+            cluster_signing_key_file=self._directory / "ca.key",
+            flex_volume_plugin_dir=self._directory / "plugins",
         )
         self._wait_for("/api/v1/namespaces/kube-node-lease", "kube-apiserver")
         for made in ("serviceaccounts/default", "configmaps/kube-root-ca.crt"):
             self._wait_for(f"/api/v1/namespaces/default/{made}", "kube-controller-manager")
 
     def _write_keys(self) -> None:
-        ca = self._authority = pki.issue("vknode-dev")
+        ca = self._ca = pki.issue("vknode-dev")
         pairs = {
             "ca": ca,
             "etcd": pki.issue("etcd", addresses=["127.0.0.1"]),
@@ -193,7 +193,7 @@ class ControlPlane:
             self._write(f"{name}.key", pair.key_pem)
 
     def _write(self, name: str, content: bytes) -> Path:
-        path = self._folder / name
+        path = self._directory / name
         path.touch(mode=0o600)
         path.write_bytes(content)
         return path
@@ -204,8 +204,8 @@ class ControlPlane:
 
     def _wait_for(self, path: str, program: str) -> None:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        tls.load_verify_locations(self._folder / "ca.crt")
-        tls.load_cert_chain(self._folder / "client.crt", self._folder / "client.key")
+        tls.load_verify_locations(self._directory / "ca.crt")
+        tls.load_cert_chain(self._directory / "client.crt", self._directory / "client.key")
         deadline = time.monotonic() + _START_TIMEOUT
         while time.monotonic() < deadline:
             self._processes.check()
@@ -219,8 +219,7 @@ class ControlPlane:
                 pass  # not listening yet
             time.sleep(0.1)
         raise FatalError(
-            f"{program} is not ready after {_START_TIMEOUT}s:\n"
-            + self._processes.last_words(program)
+            f"{program} is not ready after {_START_TIMEOUT}s:\n" + self._processes.log_tail(program)
         )
 
 

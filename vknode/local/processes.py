@@ -8,7 +8,7 @@ from pathlib import Path
 from vknode.errors import FatalError
 
 # Each line on its input lists the live children. The input ends when we do, however that happens.
-_UNDERTAKER = """
+_CLEAN_UP_SCRIPT = """
 while read -r line; do pids=$line; done
 [ -z "$pids" ] || { kill -9 $pids; sleep 0.2; }
 rm -rf -- "$1"
@@ -17,11 +17,11 @@ rm -rf -- "$1"
 
 class Processes:
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="vknode-"))
+        self.directory = Path(tempfile.mkdtemp(prefix="vknode-"))
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         # Sessions of their own keep a Ctrl-C at the terminal from reaching them before us.
-        self._undertaker = subprocess.Popen(
-            ["/bin/sh", "-c", _UNDERTAKER, "vknode-undertaker", self.folder],
+        self._cleaner = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEAN_UP_SCRIPT, "vknode-cleaner", self.directory],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -30,7 +30,7 @@ class Processes:
         )
 
     def start(self, program: Path, arguments: Sequence[str]) -> None:
-        with (self.folder / f"{program.name}.log").open("ab") as log:
+        with (self.directory / f"{program.name}.log").open("ab") as log:
             self._children[program.name] = subprocess.Popen(
                 [program, *arguments],
                 env={},  # ETCD_* and proxy variables would change what these programs do
@@ -39,12 +39,12 @@ class Processes:
                 stderr=log,
                 start_new_session=True,
             )
-        self._announce()
+        self._send_pids()
 
     def kill(self, name: str) -> None:
         child = self._children.pop(name)
         child.kill()
-        self._announce()
+        self._send_pids()
         child.wait()
 
     def check(self) -> None:
@@ -52,18 +52,18 @@ class Processes:
         for name, child in list(self._children.items()):
             if (code := child.poll()) is not None:
                 self.kill(name)
-                raise FatalError(f"{name} exited with {code}:\n{self.last_words(name)}")
+                raise FatalError(f"{name} exited with {code}:\n{self.log_tail(name)}")
 
-    def last_words(self, name: str) -> str:
-        log = (self.folder / f"{name}.log").read_text(errors="replace")
+    def log_tail(self, name: str) -> str:
+        log = (self.directory / f"{name}.log").read_text(errors="replace")
         return "\n".join(log.splitlines()[-5:])
 
     def close(self) -> None:
         for name in reversed(list(self._children)):
             self.kill(name)
-        self._undertaker.communicate()
+        self._cleaner.communicate()
 
-    def _announce(self) -> None:
-        assert self._undertaker.stdin
+    def _send_pids(self) -> None:
+        assert self._cleaner.stdin
         pids = " ".join(str(child.pid) for child in self._children.values())
-        self._undertaker.stdin.write(f"{pids}\n".encode())
+        self._cleaner.stdin.write(f"{pids}\n".encode())

@@ -13,7 +13,7 @@ from vknode.kube.connection import Connection
 from vknode.kube.events import Recorder
 from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, annotations_of, conditions_of, name_of, uid_of
-from vknode.node.describe import Undescribed, keep_describing
+from vknode.node.describe import Undescribed, describe_forever
 from vknode.node.desired import PROVIDER_ANNOTATION, NodeOptions
 from vknode.node.lease import LeaseRenewer, LeaseTiming
 from vknode.node.schedule import RenewalSchedule
@@ -59,7 +59,12 @@ class NodeController:
         connection, timing = shared.connection, shared.timing
         self.lease = (
             LeaseRenewer(
-                connection.heartbeats, name, self._uid, timing.lease, connection.suspect, schedule
+                connection.heartbeats,
+                name,
+                self._uid,
+                timing.lease,
+                connection.reconnect_throttled,
+                schedule,
             )
             if timing.lease
             else None
@@ -74,7 +79,7 @@ class NodeController:
                 node=self._node,
                 description=self._description,
                 ping=shared.provider.health,
-                reachable=self.lease.held if self.lease else Broadcast(True),
+                lease_healthy=self.lease.healthy if self.lease else Broadcast(True),
             ),
             timing.status_interval if self.lease else timing.heartbeat_interval,
             schedule,
@@ -82,7 +87,7 @@ class NodeController:
 
     def start(self, tasks: TaskGroup) -> None:
         describe = partial(
-            keep_describing,
+            describe_forever,
             self._name,
             partial(self._shared.provider.describe_node, self._name),
             self._shared.timing.status_interval,
@@ -98,7 +103,7 @@ class NodeController:
     def observe(self, node: Object | None) -> None:
         """Pass on the Node as the server has it, unless it is somebody else's."""
         if node:
-            refuse_foreign(node, self._shared.options, known=uid_of(node) == self._uid.value)
+            check_ownership(node, self._shared.options, known=uid_of(node) == self._uid.value)
         self._node.set(node)
         self._uid.set(uid_of(node) if node else None)
 
@@ -109,7 +114,7 @@ class NodeController:
         """Why the node is not in service, or nothing."""
         if not (node := self._node.value):
             return self._status.failures.cause or "not registered yet"
-        if self.lease and not self.lease.held.value:
+        if self.lease and not self.lease.healthy.value:
             return self.lease.failures.cause or "no lease yet"
         if not (ping := self._shared.provider.health.value).healthy:
             return ping.cause
@@ -119,11 +124,11 @@ class NodeController:
         )
 
 
-def refuse_foreign(node: Object, options: NodeOptions, *, known: bool = False) -> None:
+def check_ownership(node: Object, options: NodeOptions, *, known: bool = False) -> None:
     """If the annotation is stripped from a Node that is `known` to be ours, we put it back."""
-    theirs = annotations_of(node).get(PROVIDER_ANNOTATION, options.provider if known else None)
-    if theirs != options.provider and not options.adopt:
-        whose = f"belongs to provider {theirs!r}" if theirs else "was not created by vknode"
+    owner = annotations_of(node).get(PROVIDER_ANNOTATION, options.provider if known else None)
+    if owner != options.provider and not options.adopt:
+        whose = f"belongs to provider {owner!r}" if owner else "was not created by vknode"
         raise FatalError(
             f"Node {name_of(node)!r} exists and {whose}:"
             " choose another --node-name, or take it over with --adopt-node"

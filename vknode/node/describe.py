@@ -20,7 +20,7 @@ class Undescribed:
     cause: str = "waiting for the provider to describe the node"
 
 
-async def keep_describing(
+async def describe_forever(
     name: str,
     describe: Callable[[], Awaitable[NodeDescription]],
     interval: float,

@@ -14,7 +14,7 @@ from vknode.settings.types import Taint
 PROVIDER_ANNOTATION = "vknode/provider"
 _METRICS_PATH = "metrics.k8s.io/resource-metrics-path"
 _VERSION = version("vknode")
-_CALM = (
+_DEFAULT_CONDITIONS = (
     NodeCondition(type="MemoryPressure", status=False, reason="ProviderHasSufficientMemory"),
     NodeCondition(type="DiskPressure", status=False, reason="ProviderHasNoDiskPressure"),
     NodeCondition(type="PIDPressure", status=False, reason="ProviderHasSufficientPID"),
@@ -67,7 +67,7 @@ def desired_node(
     os = options.os or description.os
     conditions = [
         condition(reported.type, reported.status, reported.reason, reported.message)
-        for reported in (*_CALM, *description.conditions)
+        for reported in (*_DEFAULT_CONDITIONS, *description.conditions)
     ]
     return DesiredNode(
         name=name,

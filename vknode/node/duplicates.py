@@ -32,7 +32,7 @@ class DuplicateAgentDetector:
         annotations = annotations_of(lease) | signature
         return lease | {"metadata": lease["metadata"] | {"annotations": annotations}}
 
-    def took_effect(self) -> None:
+    def renewal_succeeded(self) -> None:
         self._holding = True
         del self._known_renewals[:-1]
 

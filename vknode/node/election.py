@@ -68,12 +68,12 @@ class Election:
         self._lease = lease
         self._timing = timing
         self._identity = f"{os.environ.get('HOSTNAME') or socket.gethostname()}_{uuid.uuid4()}"
-        self._seen = Broadcast[Object]({})  # the lease's spec
-        self._seen_at = -math.inf
+        self._observed = Broadcast[Object]({})  # the lease's spec
+        self._observed_at = -math.inf
         self._failures = FailureLog("election.write", lease=lease.name)
         selector = {"fieldSelector": f"metadata.name={lease.name}"}
         self._informer = Informer(
-            connection.watches, lease.collection, selector, lambda _, lease: self._saw(lease)
+            connection.watches, lease.collection, selector, lambda _, lease: self._observe(lease)
         )
 
     def problems(self) -> list[str]:
@@ -100,34 +100,34 @@ class Election:
             with anyio.move_on_after(_RELEASE_DEADLINE, shield=True), suppress(ApiError):
                 await self._release()
 
-    def _saw(self, lease: Object | None) -> None:
+    def _observe(self, lease: Object | None) -> None:
         # The holder of a lease that was deleted leads on, so its time still has to run out.
-        if lease and lease.get("spec", {}) != self._seen.value:
+        if lease and lease.get("spec", {}) != self._observed.value:
             if holder_of(lease) not in ("", self._identity, self._holder):
                 log.info("election.standing_by", leader=holder_of(lease))
-            self._seen_at = anyio.current_time()
-            self._seen.set(lease.get("spec", {}))
+            self._observed_at = anyio.current_time()
+            self._observed.set(lease.get("spec", {}))
 
     @property
     def _holder(self) -> str:
-        return holder_of({"spec": self._seen.value})
+        return holder_of({"spec": self._observed.value})
 
-    def _free_in(self) -> float:
+    def _time_until_free(self) -> float:
         if self._holder in ("", self._identity):
             return 0
-        duration = float(self._seen.value.get("leaseDurationSeconds", self._timing.duration))
-        return self._seen_at + duration - anyio.current_time()
+        duration = float(self._observed.value.get("leaseDurationSeconds", self._timing.duration))
+        return self._observed_at + duration - anyio.current_time()
 
     async def _acquire(self) -> tuple[Object, float]:
         """The lease as we wrote it, and the time before that write."""
-        changes = Changes(self._seen)
+        changes = Changes(self._observed)
         while True:
-            if (wait := self._free_in()) > 0:
+            if (wait := self._time_until_free()) > 0:
                 self._failures.succeeded()
                 await changes.wait(wait)
                 continue
             since = anyio.current_time()
-            if lease := await self._try_to_hold(None):
+            if lease := await self._try_acquire_or_renew(None):
                 return lease, since
             await changes.wait(self._timing.retry_period)
 
@@ -136,20 +136,20 @@ class Election:
         while self._holder == self._identity:
             await anyio.sleep_until(since + self._timing.retry_period)
             since = anyio.current_time()
-            if lease := await self._try_to_hold(lease):
+            if lease := await self._try_acquire_or_renew(lease):
                 await confirm()
                 term.deadline = since + self._timing.renew_deadline
         term.cancel()
 
-    async def _try_to_hold(self, cached: Object | None) -> Object | None:
+    async def _try_acquire_or_renew(self, cached: Object | None) -> Object | None:
         """Write ourselves into the lease, if it is ours or free. None if that did not happen."""
         with anyio.move_on_after(self._timing.renew_deadline / 3):  # leaves time for another try
             try:
                 if cached:
                     with suppress(Conflict, NotFound):
                         return await self._write(cached)
-                self._saw(lease := await self._client.find(self._lease.path))
-                return await self._write(lease) if self._free_in() <= 0 else None
+                self._observe(lease := await self._client.find(self._lease.path))
+                return await self._write(lease) if self._time_until_free() <= 0 else None
             except Conflict:
                 return None
             except ApiError as error:
@@ -174,7 +174,7 @@ class Election:
             new = {"metadata": {"name": self._lease.name}, "spec": spec}
             lease = await self._client.create(self._lease.collection, new)
         self._informer.wrote(lease)
-        self._saw(lease)
+        self._observe(lease)
         self._failures.succeeded()
         return lease
 

@@ -68,7 +68,7 @@ class LeaseRenewer:
         self._schedule = schedule
         self._duplicates = DuplicateAgentDetector(name)
         self.cached: Object | None = None
-        self.held = Broadcast(False)
+        self.healthy = Broadcast(False)
         """Whether the latest renewal succeeded."""
         self.renewed_at = anyio.current_time()
         self.failures = FailureLog("lease.renew", schedule.log, node=name)
@@ -84,7 +84,7 @@ class LeaseRenewer:
             try:
                 await self.sync(new=new)
             except ApiError as error:
-                self.held.set(False)
+                self.healthy.set(False)
                 self.failures.failed(str(error))
                 await node.wait(backoff.delay())
                 continue
@@ -94,7 +94,7 @@ class LeaseRenewer:
                 self.renewed_at = anyio.current_time()
                 LEASE_LATENCY.observe(self.renewed_at - started)
                 self.failures.succeeded()
-            self.held.set(self.cached is not None)
+            self.healthy.set(self.cached is not None)
             backoff.reset()
             slack = (timing.duration - timing.interval) / 2
             due = schedule.next_turn(started, schedule.jittered(timing.interval), slack)
@@ -112,7 +112,7 @@ class LeaseRenewer:
         if self.cached is None and self._node_uid.value:
             self.cached = await self._client.create(LEASES, self._renewed(None))
         if self.cached:
-            self._duplicates.took_effect()
+            self._duplicates.renewal_succeeded()
 
     async def update(self, base: Object) -> Object | None:
         """Renew `base` in up to five attempts. None means that the lease no longer exists."""

@@ -15,7 +15,7 @@ from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, name_of, uid_of
 from vknode.node.controller import NodeController, NodeTiming, Shared
 from vknode.node.desired import NodeOptions
-from vknode.node.ping import keep_pinging
+from vknode.node.ping import ping_forever
 from vknode.node.schedule import ALONE, RenewalSchedule
 from vknode.node.status import NODES
 from vknode.provider_client import ProviderClient
@@ -75,7 +75,7 @@ class Nodes:
                 hint="Kubernetes marks a node Unknown after 40 to 50s; stay within 20s",
             )
         ping = partial(
-            keep_pinging,
+            ping_forever,
             partial(self._shared.provider.ping, timing.ping_timeout),
             timing.ping_interval,
             timing.ping_failure_threshold,

@@ -18,103 +18,109 @@ MANAGED_ANNOTATION = "vknode/managed"
 _MANAGED = ("labels", "annotations", "capacity", "conditions")
 
 
-def new_node(wanted: DesiredNode, now: str) -> Object:
+def new_node(desired: DesiredNode, now: str) -> Object:
     times = {"lastHeartbeatTime": now, "lastTransitionTime": now}
     return {
         "metadata": {
-            "name": wanted.name,
-            "labels": wanted.labels,
-            "annotations": _annotations(wanted),
+            "name": desired.name,
+            "labels": desired.labels,
+            "annotations": _annotations(desired),
         },
-        "spec": {"taints": wanted.taints, "providerID": wanted.provider_id},
+        "spec": {"taints": desired.taints, "providerID": desired.provider_id},
         "status": {
-            "capacity": wanted.capacity,
-            "allocatable": wanted.capacity,
-            "conditions": [condition | times for condition in wanted.conditions.values()],
-            "addresses": wanted.addresses,
-            "daemonEndpoints": wanted.endpoints,
-            "nodeInfo": wanted.node_info,
+            "capacity": desired.capacity,
+            "allocatable": desired.capacity,
+            "conditions": [condition | times for condition in desired.conditions.values()],
+            "addresses": desired.addresses,
+            "daemonEndpoints": desired.endpoints,
+            "nodeInfo": desired.node_info,
         },
     }
 
 
 def status_patch(
-    node: Object, wanted: DesiredNode, now: str, *, heartbeat: bool, reachable: bool
+    node: Object, desired: DesiredNode, now: str, *, heartbeat: bool, lease_healthy: bool
 ) -> Object | None:
     """A strategic merge for `nodes/status`, or None if nothing differs and no heartbeat is due.
 
     Unless the lease is `reachable`, an Unknown stands: the node controller would only set it again.
     """
-    held, managed = conditions_of(node), _managed(node)
-    if wanted.described:
-        metadata, status = _description_patch(node, wanted, managed)
-        conditions = dict(wanted.conditions)
+    current, managed = conditions_of(node), _managed(node)
+    if desired.described:
+        metadata, status = _description_patch(node, desired, managed)
+        conditions = dict(desired.conditions)
         removed = [
-            kind for kind in managed["conditions"] if kind in held and kind not in conditions
+            kind for kind in managed["conditions"] if kind in current and kind not in conditions
         ]
     else:
-        claim = {PROVIDER_ANNOTATION: wanted.annotations[PROVIDER_ANNOTATION]}
+        claim = {PROVIDER_ANNOTATION: desired.annotations[PROVIDER_ANNOTATION]}
         metadata, status = {"annotations": _map_patch(annotations_of(node), claim, [])}, {}
-        conditions, removed = {"Ready": wanted.conditions["Ready"]}, []
+        conditions, removed = {"Ready": desired.conditions["Ready"]}, []
 
-    ready = held.get("Ready", {})
-    if ready and not wanted.ready_is_known and ready.get("reason") != "ProviderStarting":
+    ready = current.get("Ready", {})
+    if ready and not desired.ready_is_known and ready.get("reason") != "ProviderStarting":
         conditions["Ready"] = ready
-    if ready.get("status") == "Unknown" and not reachable:
+    if ready.get("status") == "Unknown" and not lease_healthy:
         conditions = {}
 
     metadata = {key: value for key, value in metadata.items() if value}
     status = {key: value for key, value in status.items() if value}
-    changed = any(differs(condition, held.get(kind, {})) for kind, condition in conditions.items())
+    changed = any(
+        differs(condition, current.get(kind, {})) for kind, condition in conditions.items()
+    )
     if not (metadata or status or removed or changed or (heartbeat and conditions)):
         return None
     if changes := [
         *(
-            merged(condition, held.get(kind, {}), now) | {"lastHeartbeatTime": now}
+            merged(condition, current.get(kind, {}), now) | {"lastHeartbeatTime": now}
             for kind, condition in conditions.items()
         ),
         *({"type": kind, "$patch": "delete"} for kind in removed),
     ]:
         status["conditions"] = changes
-    if not reachable:  # or this could undo an Unknown that the watch has yet to bring
+    if not lease_healthy:  # or this could undo an Unknown that the watch has yet to bring
         metadata["resourceVersion"] = node["metadata"].get("resourceVersion")
     return {"metadata": metadata | {"uid": uid_of(node)}, "status": status}
 
 
 def _description_patch(
-    node: Object, wanted: DesiredNode, managed: dict[str, list[str]]
+    node: Object, desired: DesiredNode, managed: dict[str, list[str]]
 ) -> tuple[Object, Object]:
-    held = node.get("status", {})
+    current = node.get("status", {})
     metadata = {
-        "labels": _map_patch(node["metadata"].get("labels", {}), wanted.labels, managed["labels"]),
+        "labels": _map_patch(node["metadata"].get("labels", {}), desired.labels, managed["labels"]),
         "annotations": _map_patch(
-            annotations_of(node), _annotations(wanted), managed["annotations"]
+            annotations_of(node), _annotations(desired), managed["annotations"]
         ),
     }
     status: Object = {
-        key: _map_patch(held.get(key, {}), wanted.capacity, managed["capacity"], _same_amount)
+        key: _map_patch(current.get(key, {}), desired.capacity, managed["capacity"], _same_amount)
         for key in ("capacity", "allocatable")
     }
-    status["nodeInfo"] = _map_patch(held.get("nodeInfo", {}), wanted.node_info, [])
-    if held.get("daemonEndpoints") != wanted.endpoints:
-        status["daemonEndpoints"] = wanted.endpoints
+    status["nodeInfo"] = _map_patch(current.get("nodeInfo", {}), desired.node_info, [])
+    if current.get("daemonEndpoints") != desired.endpoints:
+        status["daemonEndpoints"] = desired.endpoints
     # Other kinds of address, such as a cloud controller's ExternalIP, are not ours.
-    addresses = held.get("addresses", [])
+    addresses = current.get("addresses", [])
     others = [address for address in addresses if address["type"] != "InternalIP"]
-    if [address for address in addresses if address not in others] != wanted.addresses:
-        status["addresses"] = [*wanted.addresses, *others, {"$patch": "replace"}]
+    if [address for address in addresses if address not in others] != desired.addresses:
+        status["addresses"] = [*desired.addresses, *others, {"$patch": "replace"}]
     return metadata, status
 
 
 def _map_patch(
-    held: Mapping[str, str],
-    wanted: Mapping[str, str],
+    current: Mapping[str, str],
+    desired: Mapping[str, str],
     ours: list[str],
     same: Callable[[str, str], bool] = operator.eq,
 ) -> dict[str, str | None]:
     return {
-        **{key: None for key in ours if key in held and key not in wanted},
-        **{key: new for key, new in wanted.items() if key not in held or not same(held[key], new)},
+        **{key: None for key in ours if key in current and key not in desired},
+        **{
+            key: new
+            for key, new in desired.items()
+            if key not in current or not same(current[key], new)
+        },
     }
 
 
@@ -123,9 +129,9 @@ def _same_amount(first: str, second: str) -> bool:
     return math.ceil(parse_quantity(first) * 1000) == math.ceil(parse_quantity(second) * 1000)
 
 
-def _annotations(wanted: DesiredNode) -> dict[str, str]:
-    record = {"version": 1, **{kind: sorted(getattr(wanted, kind)) for kind in _MANAGED}}
-    return wanted.annotations | {MANAGED_ANNOTATION: json.dumps(record, separators=(",", ":"))}
+def _annotations(desired: DesiredNode) -> dict[str, str]:
+    record = {"version": 1, **{kind: sorted(getattr(desired, kind)) for kind in _MANAGED}}
+    return desired.annotations | {MANAGED_ANNOTATION: json.dumps(record, separators=(",", ":"))}
 
 
 def _managed(node: Object) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from vknode.telemetry.failures import FailureLog
 from vknode.telemetry.metrics import PINGS
 
 
-async def keep_pinging(
+async def ping_forever(
     ping: Callable[[], Awaitable[None]],
     interval: float,
     threshold: int,

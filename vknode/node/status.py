@@ -26,7 +26,7 @@ log = structlog.get_logger()
 
 NODES = "/api/v1/nodes"
 _LEAST_WRITE_INTERVAL = 0.5  # bounds a tug of war with another writer
-_PATIENCE = 1
+_PROVIDER_WAIT = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class StatusInputs:
     node: Broadcast[Object | None]
     description: Broadcast[NodeDescription | Undescribed]
     ping: Broadcast[PingResult]
-    reachable: Broadcast[bool]
+    lease_healthy: Broadcast[bool]
 
 
 class StatusWriter:
@@ -64,10 +64,10 @@ class StatusWriter:
         inputs, backoff = self._inputs, Backoff(_LEAST_WRITE_INTERVAL, min(7, self._interval))
         # What a prompt provider says should be on the Node from its creation, which saves a write.
         if isinstance(inputs.description.value, Undescribed):
-            await Changes(inputs.description).wait(_PATIENCE)
+            await Changes(inputs.description).wait(_PROVIDER_WAIT)
         if inputs.ping.value.healthy is None and not inputs.node.value:
-            await Changes(inputs.ping).wait(_PATIENCE)
-        changes = Changes(inputs.node, inputs.description, inputs.ping, inputs.reachable)
+            await Changes(inputs.ping).wait(_PROVIDER_WAIT)
+        changes = Changes(inputs.node, inputs.description, inputs.ping, inputs.lease_healthy)
         due = anyio.current_time()
         if (
             self._schedule.phase is not None
@@ -92,26 +92,26 @@ class StatusWriter:
     async def _sync(self, *, heartbeat: bool) -> bool:
         """Write what differs, and say whether there was anything."""
         inputs, now = self._inputs, timestamp(clock.now())
-        wanted = desired_node(
+        desired = desired_node(
             self._name, self._options, inputs.description.value, inputs.ping.value
         )
         if (node := inputs.node.value) is None:
-            created = await self._client.create(NODES, new_node(wanted, now))
+            created = await self._client.create(NODES, new_node(desired, now))
             self._log.info("node.registered", node=self._name)
             self._wrote(None, created)
             return True
         patch = status_patch(
-            node, wanted, now, heartbeat=heartbeat, reachable=inputs.reachable.value
+            node, desired, now, heartbeat=heartbeat, lease_healthy=inputs.lease_healthy.value
         )
         if patch:
             self._wrote(node, await self._client.patch(f"{NODES}/{self._name}/status", patch))
-        return await self._set_provider_id(node, wanted) or bool(patch)
+        return await self._set_provider_id(node, desired) or bool(patch)
 
-    async def _set_provider_id(self, node: Object, wanted: DesiredNode) -> bool:
+    async def _set_provider_id(self, node: Object, desired: DesiredNode) -> bool:
         """It can be set only once, and not through the status."""
-        if not wanted.provider_id or node["spec"].get("providerID"):
+        if not desired.provider_id or node["spec"].get("providerID"):
             return False
-        patch = {"metadata": {"uid": uid_of(node)}, "spec": {"providerID": wanted.provider_id}}
+        patch = {"metadata": {"uid": uid_of(node)}, "spec": {"providerID": desired.provider_id}}
         self._informer.wrote(await self._client.patch(f"{NODES}/{self._name}", patch))
         return True
 

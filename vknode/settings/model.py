@@ -183,7 +183,7 @@ class Settings(BaseSettings):
 
     @field_validator("rotate_server_certificates")
     @classmethod
-    def _has_no_rival(cls, rotate: bool, info: ValidationInfo) -> bool:
+    def _excludes_a_certificate_file(cls, rotate: bool, info: ValidationInfo) -> bool:
         if rotate and info.data.get("tls_cert_file"):
             raise ValueError("cannot go with --tls-cert-file")
         return rotate

@@ -15,20 +15,20 @@ class Throttled:
     """A log for many nodes that say the same. Past ten a minute, an event's lines are debug."""
 
     def __init__(self) -> None:
-        self._said: defaultdict[str, deque[float]] = defaultdict(partial(deque, maxlen=_BURST))
+        self._times: defaultdict[str, deque[float]] = defaultdict(partial(deque, maxlen=_BURST))
 
     def info(self, event: str, **fields: object) -> None:
-        self._say("info", event, fields)
+        self._log("info", event, fields)
 
     def warning(self, event: str, **fields: object) -> None:
-        self._say("warning", event, fields)
+        self._log("warning", event, fields)
 
-    def _say(self, level: str, event: str, fields: dict[str, object]) -> None:
-        said, now = self._said[event], time.monotonic()
-        if len(said) == _BURST and now - said[0] < 60:
+    def _log(self, level: str, event: str, fields: dict[str, object]) -> None:
+        times, now = self._times[event], time.monotonic()
+        if len(times) == _BURST and now - times[0] < 60:
             level = "debug"
         else:
-            said.append(now)
+            times.append(now)
         getattr(log, level)(event, **fields)
 
 

@@ -65,9 +65,9 @@ async def execute(rig: Rig, manifest: Manifest) -> None:
 
 
 async def attach(rig: Rig, manifest: Manifest) -> None:
-    wanted = manifest("read line; echo got $line; sleep 1")
-    wanted["spec"]["containers"][0]["stdin"] = True
-    subject, out = await rig.launch(wanted), _Output()
+    pod = manifest("read line; echo got $line; sleep 1")
+    pod["spec"]["containers"][0]["stdin"] = True
+    subject, out = await rig.launch(pod), _Output()
     streams = Streams(stdin=_Input([b"it\n"] * 100, pause=0.5), stdout=out, stderr=_Output())
     rule = "attach must return when the container ends"
     await rig.call(rule, rig.provider.attach, subject.container, streams)

@@ -77,8 +77,8 @@ class Conformance:
         self._run(tmp_path, checks.update, "update")
 
     def test_logs(self, tmp_path: Path) -> None:
-        pretended = partial(access_checks.logs, expected=b"")
-        self._run(tmp_path, access_checks.logs if self.runs_commands else pretended, "logs")
+        simulated = partial(access_checks.logs, expected=b"")
+        self._run(tmp_path, access_checks.logs if self.runs_commands else simulated, "logs")
 
     def test_exec(self, tmp_path: Path) -> None:
         self._run(tmp_path, access_checks.execute, "exec")
@@ -93,10 +93,10 @@ class Conformance:
     def test_stats(self, tmp_path: Path) -> None:
         self._run(tmp_path, access_checks.stats, "stats")
 
-    def _run(self, folder: Path, check: _Check, method: str = "start") -> None:
+    def _run(self, directory: Path, check: _Check, method: str = "start") -> None:
         implemented = getattr(self.provider, method) is not getattr(BaseProvider, method)
         self._need(implemented, f"the provider does not implement {method}")
-        rig = Rig(self.provider, copy.deepcopy(self.config), folder, self.timeout)
+        rig = Rig(self.provider, copy.deepcopy(self.config), directory, self.timeout)
 
         async def run() -> None:
             async with rig.running():

@@ -22,13 +22,13 @@ class Capacity:
         self._nodes: dict[str, Amounts] = {}
         self._pods: dict[str, tuple[str, Amounts]] = {}
 
-    def saw_node(self, name: str, node: Object | None) -> bool:
+    def update_node(self, name: str, node: Object | None) -> bool:
         before = self._nodes.pop(name, None)
         if node and _schedulable(node):
             self._nodes[name] = _amounts(node["status"].get("allocatable", {}))
         return self._nodes.get(name) != before
 
-    def saw_pod(self, key: str, pod: Object | None) -> bool:
+    def update_pod(self, key: str, pod: Object | None) -> bool:
         before = self._pods.pop(key, None)
         if pod and pod["spec"].get("nodeName") and not is_terminal(pod):
             self._pods[key] = pod["spec"]["nodeName"], _requests(pod["spec"])
@@ -49,9 +49,9 @@ class Capacity:
 
 
 def _schedulable(node: Object) -> bool:
-    barred = any(taint["effect"] != "PreferNoSchedule" for taint in node["spec"].get("taints", ()))
+    tainted = any(taint["effect"] != "PreferNoSchedule" for taint in node["spec"].get("taints", ()))
     ready = conditions_of(node).get("Ready", {}).get("status") == "True"
-    return ready and not (barred or node["spec"].get("unschedulable"))
+    return ready and not (tainted or node["spec"].get("unschedulable"))
 
 
 def _requests(spec: Object) -> Amounts:
@@ -60,11 +60,11 @@ def _requests(spec: Object) -> Amounts:
     def of(part: Object) -> Amounts:
         return _amounts(part.get("resources", {}).get("requests", {}))
 
-    lasting, peak = Counter[str](), Counter[str]()
+    sidecars, peak = Counter[str](), Counter[str]()
     for container in spec.get("initContainers", ()):
-        peak |= lasting + of(container)
-        lasting += of(container) if is_sidecar(container) else Counter()
-    peak |= sum(map(of, spec["containers"]), lasting) | of(spec)
+        peak |= sidecars + of(container)
+        sidecars += of(container) if is_sidecar(container) else Counter()
+    peak |= sum(map(of, spec["containers"]), sidecars) | of(spec)
     return peak + _amounts({**spec.get("overhead", {}), "pods": "1"})
 
 

@@ -18,29 +18,31 @@ from vknode.runtime.slot import ended_from
 _OVERDUE = timedelta(seconds=30)
 
 
-class Ending(Enum):
+class DeletedBy(Enum):
     """Who deleted a pod while it still ran."""
 
-    BY_US = auto()
-    BY_OTHERS = auto()
+    US = auto()
+    OTHERS = auto()
 
 
-def state_of(pod: Object, now: datetime, *, ending: Ending | None, with_addresses: bool) -> Present:
+def state_of(
+    pod: Object, now: datetime, *, deleted_by: DeletedBy | None, with_addresses: bool
+) -> Present:
     addresses = (
         [address["ip"] for address in pod["status"].get("podIPs", ())] if with_addresses else []
     )
     return replace(
-        _whole(pod, now, ending),
+        _pod_state(pod, now, deleted_by),
         handle=full_name_of(pod),
-        containers=_containers(pod, ending),
+        containers=_containers(pod, deleted_by),
         addresses=addresses,
     )
 
 
-def _whole(pod: Object, now: datetime, ending: Ending | None) -> Present:
+def _pod_state(pod: Object, now: datetime, deleted_by: DeletedBy | None) -> Present:
     status, conditions = pod["status"], conditions_of(pod)
     disruption = conditions.get("DisruptionTarget", {})
-    evicted = disruption.get("status") == "True" and ending is not Ending.BY_US
+    evicted = disruption.get("status") == "True" and deleted_by is not DeletedBy.US
     deadline = pod["metadata"].get("deletionTimestamp")
     overdue = deadline and now > datetime.fromisoformat(deadline) + _OVERDUE
     if is_terminal(pod) or (evicted and overdue):  # on a dead node, it is never seen to end
@@ -52,21 +54,21 @@ def _whole(pod: Object, now: datetime, ending: Ending | None) -> Present:
     return Running() if phase_of(pod) == "Running" else Waiting()
 
 
-def _containers(pod: Object, ending: Ending | None) -> dict[str, Present]:
+def _containers(pod: Object, deleted_by: DeletedBy | None) -> dict[str, Present]:
     handle, conditions = full_name_of(pod), conditions_of(pod)
     states = {
         name: _container(status, handle) for name, status in container_statuses_of(pod).items()
     }
-    if ending is Ending.BY_OTHERS:
+    if deleted_by is DeletedBy.OTHERS:
         mains = (status["name"] for status in pod["status"].get("containerStatuses", ()))
-        states |= {name: _cut_short(states[name]) for name in mains}
+        states |= {name: _interrupted(states[name]) for name in mains}
     readiness = [conditions.get(kind, {}).get("status") for kind in ("Ready", "ContainersReady")]
     if readiness == ["False", "True"]:  # its node has gone silent
         return {name: _unready(state) for name, state in states.items()}
     return states
 
 
-def _cut_short(state: Present) -> Present:
+def _interrupted(state: Present) -> Present:
     """An exit with 0 on being told to stop is no success."""
     if isinstance(state, Ended) and state.exit_code == 0:
         return replace(state, exit_code=None, reason="", message="deleted in the remote cluster")
@@ -78,17 +80,17 @@ def _unready(state: Present) -> Present:
 
 
 def _container(status: Object, handle: str) -> Present:
-    held, last = status["state"], status.get("lastState", {}).get("terminated")
+    current, last = status["state"], status.get("lastState", {}).get("terminated")
     state: Present
-    if "terminated" in held:
-        state = ended_from(held["terminated"])
-    elif "running" in held:
-        began = datetime.fromisoformat(held["running"]["startedAt"])
+    if "terminated" in current:
+        state = ended_from(current["terminated"])
+    elif "running" in current:
+        began = datetime.fromisoformat(current["running"]["startedAt"])
         state = Running(
             started_at=began, started=status.get("started", True), ready=status["ready"]
         )
     else:
-        why = held.get("waiting", {})
+        why = current.get("waiting", {})
         state = Waiting(
             reason=why.get("reason") or Waiting().reason, message=why.get("message", "")
         )

@@ -23,7 +23,7 @@ from vknode.kube.objects import Object, full_name_of, uid_of
 from vknode.providers.cluster.kinds import KINDS, Data, Kind
 
 _WORKERS = 8
-_PATIENCE = 10
+_MIRROR_TIMEOUT = 10
 
 
 class Copy(NamedTuple):
@@ -42,13 +42,13 @@ class Mirror:
         connection: Connection,
         label: tuple[str, str],
         ready: Callable[[], bool],
-        complain: Callable[[str, str], None],
+        record_warning: Callable[[str, str], None],
     ) -> None:
         """Nothing is done until `ready`. `complain` gets a user's key and a problem."""
         self._client = connection.requests
         self._label = label
         self._ready = ready
-        self._complain = complain
+        self._record_warning = record_warning
         self._controller = Controller[Copy](_WORKERS)
         self._used: dict[str, set[Copy]] = {}
         self._users: defaultdict[Copy, set[str]] = defaultdict(set)
@@ -57,12 +57,12 @@ class Mirror:
         self._deleted: dict[Copy, str] = {}  # UIDs that the cache has yet to drop
         self._progress = Notifier()
         selector = {"labelSelector": "=".join(label)}
-        self.caches = {
+        self.informers = {
             kind: Informer(
                 connection.watches,
                 f"/api/v1/{kind.plural}",
                 selector,
-                partial(self._saw, kind),
+                partial(self._changed, kind),
                 full_name_of,
             )
             for kind in KINDS
@@ -85,7 +85,7 @@ class Mirror:
                 self._bodies.pop(copy, None)
                 self._controller.queue.add(copy)
 
-    def want(self, user: str, contents: Mapping[Copy, Data | None]) -> None:
+    def set_desired(self, user: str, contents: Mapping[Copy, Data | None]) -> None:
         """As `use`, with what each should hold. None means that it should not exist."""
         self.use(user, set(contents))
         for copy, data in contents.items():
@@ -93,28 +93,28 @@ class Mirror:
             self._problems.pop(copy, None)
             self._controller.queue.add(copy)
 
-    async def settle(self, user: str) -> None:
+    async def wait_mirrored(self, user: str) -> None:
         """Wait until a user's copies are as wanted. Raises RetryLater or ApiError."""
         for copy in [used for used in self._used.get(user, ()) if not self._bodies.get(used)]:
             await self._check_ours(copy)  # an optional object must not turn out to be another's
         progress = Changes(self._progress)
-        with anyio.move_on_after(_PATIENCE):
-            while pending := [c for c in self._used.get(user, ()) if not self._is_right(c)]:
+        with anyio.move_on_after(_MIRROR_TIMEOUT):
+            while pending := [c for c in self._used.get(user, ()) if not self._in_sync(c)]:
                 for copy in self._problems.keys() & pending:
                     raise RetryLater(self._problems[copy], reason="MirrorFailed")
                 await progress.wait()
             return
         raise RetryLater("its ConfigMaps and Secrets are not there yet", reason="MirrorFailed")
 
-    def _saw(self, kind: Kind, full_name: str, obj: Object | None) -> None:
+    def _changed(self, kind: Kind, full_name: str, obj: Object | None) -> None:
         copy = Copy(kind, *full_name.split("/"))
         if not obj or uid_of(obj) != self._deleted.get(copy):
             self._deleted.pop(copy, None)
         self._controller.queue.add(copy)
 
-    def _held(self, copy: Copy) -> Object | None:
-        held = self.caches[copy.kind].objects.get(f"{copy.namespace}/{copy.name}")
-        return None if held and uid_of(held) == self._deleted.get(copy) else held
+    def _current(self, copy: Copy) -> Object | None:
+        current = self.informers[copy.kind].objects.get(f"{copy.namespace}/{copy.name}")
+        return None if current and uid_of(current) == self._deleted.get(copy) else current
 
     async def _check_ours(self, copy: Copy) -> Object | None:
         found = await self._client.find(copy.path)
@@ -122,26 +122,26 @@ class Mirror:
             raise ApiError(409, f"{copy.kind.plural}/{copy.name} in {copy.namespace} is not ours")
         return found
 
-    def _is_right(self, copy: Copy) -> bool:
+    def _in_sync(self, copy: Copy) -> bool:
         if copy in self._users and copy not in self._bodies:
             return True  # since our restart, nobody has said what it should hold
-        held, body = self._held(copy), self._bodies.get(copy)
-        if held is None or body is None:
-            return held is body
-        return all(held.get(field) == value for field, value in body.items())
+        current, body = self._current(copy), self._bodies.get(copy)
+        if current is None or body is None:
+            return current is body
+        return all(current.get(field) == value for field, value in body.items())
 
     async def _reconcile(self, copy: Copy) -> Outcome:
         if not self._ready():
             return Result.NOT_SYNCED
         try:
-            if not self._is_right(copy):
+            if not self._in_sync(copy):
                 await self._write(copy)
         except ApiError as error:
             if not error.code:
                 return Result.NOT_SYNCED
             problem = f"cannot mirror {copy.kind.plural}/{copy.name}: {error}"
             for user in self._users.get(copy, ()) if self._problems.get(copy) != problem else ():
-                self._complain(user, problem)
+                self._record_warning(user, problem)
             self._problems[copy] = problem
             return Result.ERROR
         else:
@@ -151,22 +151,26 @@ class Mirror:
             self._progress.notify()
 
     async def _write(self, copy: Copy) -> None:
-        held, body, cache = self._held(copy), self._bodies.get(copy), self.caches[copy.kind]
-        if held and body:
+        current, body, informer = (
+            self._current(copy),
+            self._bodies.get(copy),
+            self.informers[copy.kind],
+        )
+        if current and body:
             with suppress(Invalid):  # its type differs, or someone has made it immutable
-                return cache.wrote(await self._client.replace(copy.path, held | body))
-        if held:
-            self._deleted[copy] = uid_of(held)
+                return informer.wrote(await self._client.replace(copy.path, current | body))
+        if current:
+            self._deleted[copy] = uid_of(current)
             try:
-                await self._client.delete(copy.path, uid_of(held))
+                await self._client.delete(copy.path, uid_of(current))
             except ApiError:
                 self._deleted.pop(copy, None)
                 raise
         elif body:
             new = {"metadata": {"name": copy.name, "labels": dict([self._label])}, **body}
             try:
-                cache.wrote(await self._client.create(copy.path.rpartition("/")[0], new))
+                informer.wrote(await self._client.create(copy.path.rpartition("/")[0], new))
             except Conflict:
                 if not (ours := await self._check_ours(copy)):
                     raise
-                cache.wrote(ours)
+                informer.wrote(ours)

@@ -12,13 +12,13 @@ from vknode.providers.cluster.kinds import CONFIG_MAP, SECRET, Data, Kind
 from vknode.providers.cluster.mirror import Copy
 
 _IMAGES = "vknode/images"
-_ONLY_HERE = (
+_LOCAL_FIELDS = (
     *("nodeName", "nodeSelector", "affinity", "topologySpreadConstraints", "schedulerName"),
     *("priority", "priorityClassName", "preemptionPolicy", "overhead", "schedulingGates"),
     *("serviceAccount", "serviceAccountName", "readinessGates", "activeDeadlineSeconds"),
     *("ephemeralContainers", "subdomain", "tolerations"),
 )
-_KNOWN_THERE = ("status.podIP", "status.podIPs", "status.hostIP", "status.hostIPs")
+_REMOTE_FIELD_PATHS = ("status.podIP", "status.podIPs", "status.hostIP", "status.hostIPs")
 # Each cluster puts its own under the first name.
 _RENAMED = {"kube-root-ca.crt": "vknode-root-ca.crt"}
 
@@ -28,7 +28,7 @@ def remote_pod(
 ) -> tuple[Object, dict[Copy, Data | None]]:
     """It is named by `key`, as is the Secret with the files that only this cluster can give."""
     metadata = pod.manifest["metadata"]
-    spec = {k: deepcopy(v) for k, v in pod.manifest["spec"].items() if k not in _ONLY_HERE}
+    spec = {k: deepcopy(v) for k, v in pod.manifest["spec"].items() if k not in _LOCAL_FIELDS}
     spec |= {"automountServiceAccountToken": False, "enableServiceLinks": False}
     spec.setdefault("hostname", pod.name.replace(".", "-")[:63].rstrip("-"))
     for container in (*spec.get("initContainers", ()), *spec["containers"]):
@@ -39,7 +39,7 @@ def remote_pod(
         if "downwardAPI" in volume:
             volume["projected"] = {"sources": [{"downwardAPI": volume.pop("downwardAPI")}]}
         for source in volume.get("projected", {}).get("sources") or ():
-            own |= _send_along(source, pod, volume["name"], key)
+            own |= _project_from_secret(source, pod, volume["name"], key)
 
     contents = {CONFIG_MAP: pod.config_maps, SECRET: {**pod.secrets, key: own}}
     copies = {}
@@ -55,19 +55,22 @@ def remote_pod(
     return {"metadata": remote, "spec": spec}, copies
 
 
-def patch_for(held: Object, wanted: Object) -> Object | None:
+def patch_for(current: Object, desired: Object) -> Object | None:
     """Images are compared with those that we sent, since admission may have rewritten them."""
-    metadata, spec, sent = {}, {}, json.loads(annotations_of(held).get(_IMAGES, "{}"))
+    metadata, spec, sent = {}, {}, json.loads(annotations_of(current).get(_IMAGES, "{}"))
     for field in ("labels", "annotations"):
-        if changed := wanted["metadata"][field].items() - held["metadata"].get(field, {}).items():
+        if (
+            changed := desired["metadata"][field].items()
+            - current["metadata"].get(field, {}).items()
+        ):
             metadata[field] = dict(changed)
     for field in ("initContainers", "containers"):
         images = (
-            (container["name"], container["image"]) for container in wanted["spec"].get(field, ())
+            (container["name"], container["image"]) for container in desired["spec"].get(field, ())
         )
         if others := [{"name": n, "image": new} for n, new in images if sent.get(n, new) != new]:
             spec[field] = others
-    patch = {"metadata": metadata | {"uid": uid_of(held)}, "spec": spec}
+    patch = {"metadata": metadata | {"uid": uid_of(current)}, "spec": spec}
     return patch if metadata or spec else None
 
 
@@ -78,12 +81,12 @@ def copies_used_by(remote: Object) -> set[Copy]:
     }
 
 
-def _send_along(source: Object, pod: Pod, volume: str, secret: str) -> dict[str, bytes]:
+def _project_from_secret(source: Object, pod: Pod, volume: str, secret: str) -> dict[str, bytes]:
     """Point a projection of a token or of the pod's fields at a Secret, and return its data."""
     if source.keys() & {"configMap", "secret"}:
         return {}
-    ((_, wanted),) = source.items()
-    paths = {item.get("path") for item in wanted.get("items", [wanted])}
+    ((_, projection),) = source.items()
+    paths = {item.get("path") for item in projection.get("items", [projection])}
     files = {path: file for path, file in pod.volumes[volume].files.items() if path in paths}
     keys = {path: hashlib.sha256(f"{volume}/{path}".encode()).hexdigest()[:16] for path in files}
     items = [{"key": keys[path], "path": path, "mode": file.mode} for path, file in files.items()]
@@ -97,7 +100,7 @@ def _environment(container: Container, variables: Mapping[str, str]) -> list[Obj
     env = [{"name": name, "value": value} for name, value in variables.items()]
     for variable in deepcopy(container.manifest.get("env", ())):
         path = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
-        if path and path not in _KNOWN_THERE:
+        if path and path not in _REMOTE_FIELD_PATHS:
             variable = {
                 "name": variable["name"],
                 "value": container.env[variable["name"]].replace("$", "$$"),

@@ -21,7 +21,7 @@ from vknode.kube.errors import ApiError, Conflict, Invalid, NotFound
 from vknode.kube.objects import Object, full_name_of, is_terminal, path_of, uid_of
 from vknode.providers.cluster import relay
 from vknode.providers.cluster.config import ClusterConfig
-from vknode.providers.cluster.inbound import Ending, state_of
+from vknode.providers.cluster.inbound import DeletedBy, state_of
 from vknode.providers.cluster.outbound import patch_for, remote_pod
 from vknode.providers.cluster.remote import Remote
 
@@ -85,7 +85,7 @@ class ClusterProvider(Provider):
         try:
             await self._make_namespace(namespace)
             body = self._mirror(run, pod)
-            await self._remote.mirror.settle(run.key)
+            await self._remote.mirror.wait_mirrored(run.key)
         except (ApiError, RetryLater) as error:
             self._remote.forget(run.key)
             raise error if isinstance(error, RetryLater) else _refused(error) from None
@@ -101,10 +101,10 @@ class ClusterProvider(Provider):
         return await self._state(run)
 
     async def update(self, run: Run, pod: Pod) -> None:
-        if not (held := await self._find(run)) or is_terminal(held):
+        if not (current := await self._find(run)) or is_terminal(current):
             return
-        if patch := patch_for(held, self._mirror(run, pod)):
-            self._remote.wrote(await self._client.patch(path_of(held), patch))
+        if patch := patch_for(current, self._mirror(run, pod)):
+            self._remote.wrote(await self._client.patch(path_of(current), patch))
 
     async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
         states = {}
@@ -114,16 +114,20 @@ class ClusterProvider(Provider):
         return states
 
     async def stop(self, run: Run, grace: float) -> State:
-        if (held := await self._find(run)) and not is_terminal(held):  # else it stays, for its log
-            self._remote.endings.setdefault(run.key, Ending.BY_US)
+        if (current := await self._find(run)) and not is_terminal(
+            current
+        ):  # else it stays, for its log
+            self._remote.deleted_by.setdefault(run.key, DeletedBy.US)
             with suppress(NotFound):  # never with no grace, which would not wait for its end
-                await self._client.delete(path_of(held), uid_of(held), max(1, math.ceil(grace)))
+                await self._client.delete(
+                    path_of(current), uid_of(current), max(1, math.ceil(grace))
+                )
         return await self._state(run)
 
     async def remove(self, run: Run) -> None:
-        if held := await self._find(run):
+        if current := await self._find(run):
             with suppress(NotFound, Conflict):  # one that has ended goes at once all the same
-                await self._client.delete(path_of(held), uid_of(held), 1)
+                await self._client.delete(path_of(current), uid_of(current), 1)
         self._remote.forget(run.key)
 
     async def discover(self) -> Iterable[Run]:
@@ -142,18 +146,18 @@ class ClusterProvider(Provider):
         await relay.session(self._connection.sessions, path, run.container, (), streams)
 
     async def _state(self, run: Run) -> State:
-        if not (held := await self._find(run)):
+        if not (current := await self._find(run)):
             self._remote.forget(run.key)
             return Gone(message="it is gone from the remote cluster")
-        ending, addresses = self._remote.endings.get(run.key), self._config.report_pod_ips
-        return state_of(held, clock.now(), ending=ending, with_addresses=addresses)
+        deleted_by, addresses = self._remote.deleted_by.get(run.key), self._config.report_pod_ips
+        return state_of(current, clock.now(), deleted_by=deleted_by, with_addresses=addresses)
 
     async def _find(self, run: Run) -> Object | None:
         """A watch may lag behind, so only the server's own word shows that a pod is gone."""
-        if held := self._remote.pods.get(run.key):
-            return held
-        held = await self._client.find(self._path(run)) if run.handle or run.manifest else None
-        return held if held and self._remote.owns(held) else None
+        if current := self._remote.pods.get(run.key):
+            return current
+        current = await self._client.find(self._path(run)) if run.handle or run.manifest else None
+        return current if current and self._remote.owns(current) else None
 
     def _path(self, run: Run) -> str:
         namespace = run.handle.partition("/")[0]
@@ -169,24 +173,24 @@ class ClusterProvider(Provider):
         return f"{name[:54]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
     async def _make_namespace(self, name: str) -> None:
-        if not (held := await self._client.find(f"{_NAMESPACES}/{name}")):
+        if not (current := await self._client.find(f"{_NAMESPACES}/{name}")):
             metadata = {"name": name, "labels": dict([self._remote.label])}
             with suppress(Conflict):  # by another of our pods
                 await self._client.create(_NAMESPACES, {"metadata": metadata})
-            held = await self._client.get(f"{_NAMESPACES}/{name}")
-        if not self._remote.owns(held):
-            way_out = f"change namespacePrefix, or label it {'='.join(self._remote.label)}"
-            raise ApiError(409, f"its namespace {name} is not ours: {way_out}")
+            current = await self._client.get(f"{_NAMESPACES}/{name}")
+        if not self._remote.owns(current):
+            hint = f"change namespacePrefix, or label it {'='.join(self._remote.label)}"
+            raise ApiError(409, f"its namespace {name} is not ours: {hint}")
 
     def _mirror(self, run: Run, pod: Pod) -> Object:
         """Have the pod's objects copied, and return what it should be there."""
         variables = {}
-        if home := self._config.api_server:
-            variables["KUBERNETES_SERVICE_HOST"] = str(home.host).strip("[]")
-            variables["KUBERNETES_SERVICE_PORT"] = str(home.port)
+        if api_server := self._config.api_server:
+            variables["KUBERNETES_SERVICE_HOST"] = str(api_server.host).strip("[]")
+            variables["KUBERNETES_SERVICE_PORT"] = str(api_server.port)
         namespace = run.handle.partition("/")[0] or self._namespace(pod.namespace)
         body, copies = remote_pod(pod, run.key, namespace, self._remote.label, variables)
-        self._remote.mirror.want(run.key, copies)
+        self._remote.mirror.set_desired(run.key, copies)
         return body
 
 

@@ -19,8 +19,8 @@ _STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 async def logs(
     client: Client, pod: str, container: str, options: LogOptions
 ) -> AsyncIterator[LogChunk]:
-    wanted = {"follow": options.follow, "previous": options.previous, "timestamps": True}
-    query: dict[str, object] = {name: "true" for name, on in wanted.items() if on}
+    flags = {"follow": options.follow, "previous": options.previous, "timestamps": True}
+    query: dict[str, object] = {name: "true" for name, on in flags.items() if on}
     query |= {"sinceTime": timestamp(options.since)} if options.since else {}
     query |= {} if options.tail is None else {"tailLines": options.tail}
     async with client.stream(f"{pod}/log", {**query, "container": container}) as content:
@@ -42,9 +42,9 @@ async def logs(
 async def session(
     client: Client, path: str, container: str, command: Sequence[str], streams: Streams
 ) -> int:
-    wanted = {"stdin": streams.stdin, "stdout": True, "stderr": not streams.tty, "tty": streams.tty}
+    flags = {"stdin": streams.stdin, "stdout": True, "stderr": not streams.tty, "tty": streams.tty}
     query = [("container", container), *(("command", word) for word in command)]
-    query += [(name, "true") for name, on in wanted.items() if on]
+    query += [(name, "true") for name, on in flags.items() if on]
     outputs, status = {_STDOUT: streams.stdout, _STDERR: streams.stderr}, b""
     async with (
         client.websocket(path, query, [_V5, _V4]) as socket,

@@ -8,20 +8,20 @@ from vknode.providers.docker.specs import all_containers
 _RESOURCES = ("cpu", "memory", "ephemeral-storage")
 
 
-def objections(pod: Mapping[str, Any]) -> Iterator[str]:
+def unsupported_features(pod: Mapping[str, Any]) -> Iterator[str]:
     for container in all_containers(pod):
         for resource in container.get("resources", {}).get("limits", ()):
             if resource not in _RESOURCES:
                 yield f"the resource {resource} is not supported"
         for mount in container.get("volumeMounts", ()):
-            if rival := _could_redirect(pod, container, mount):
+            if writer := _concurrent_writer(pod, container, mount):
                 yield (
-                    f"container {rival} could swap the subPath that {container['name']} has in"
+                    f"container {writer} could swap the subPath that {container['name']} has in"
                     f" volume {mount['name']} for a link out of it: make that mount readOnly"
                 )
 
 
-def _could_redirect(
+def _concurrent_writer(
     pod: Mapping[str, Any], container: Mapping[str, Any], mount: Mapping[str, Any]
 ) -> str | None:
     """The engine follows a subPath after vknode has checked it, so nothing may write in between."""

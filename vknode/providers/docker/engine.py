@@ -68,7 +68,7 @@ class Engine:
                 method, path, json=body, params=query, headers=headers
             ) as response:
                 if response.status >= 400:
-                    raise _refusal(response.status, await response.read())
+                    raise _error_from_response(response.status, await response.read())
                 yield response.content
         except aiohttp.ClientError as error:
             cause = getattr(error, "strerror", None) or error
@@ -90,7 +90,7 @@ class Engine:
             )
             status = int((await stream.receive_until(b"\r\n\r\n", _HEAD_LIMIT)).split()[1])
             if status >= 400:
-                raise _refusal(status, await stream.receive())
+                raise _error_from_response(status, await stream.receive())
             yield stream
 
     async def _connect(self) -> ByteStream:
@@ -108,7 +108,7 @@ async def frames(read: Callable[[int], Awaitable[bytes]]) -> AsyncIterator[tuple
                 yield stream, await read(length)
 
 
-def _refusal(status: int, body: bytes) -> EngineError:
+def _error_from_response(status: int, body: bytes) -> EngineError:
     try:
         return EngineError(status, json.loads(body)["message"])
     except (ValueError, LookupError, TypeError):

@@ -18,7 +18,7 @@ from vknode.contract.pod import Pod
 from vknode.contract.run import Run
 from vknode.contract.state import Ended, Gone, PermanentError, RetryLater, Running, State
 from vknode.providers.docker import images, sessions, specs
-from vknode.providers.docker.admission import objections
+from vknode.providers.docker.admission import unsupported_features
 from vknode.providers.docker.engine import Engine, EngineError
 from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.guards import Guards
@@ -59,7 +59,7 @@ class DockerProvider(ContainerRuntime):
     async def lifespan(self) -> AsyncIterator[None]:
         self._engine = Engine(self._config.host)
         async with aclosing(self._engine), anyio.create_task_group() as tasks:
-            tasks.start_soon(self._hint_at_ends)
+            tasks.start_soon(self._watch_exits)
             yield
             tasks.cancel_scope.cancel()
 
@@ -75,25 +75,25 @@ class DockerProvider(ContainerRuntime):
         )
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
-        return self._config.refusal(manifest) or "; ".join(objections(manifest)) or None
+        return self._config.refusal(manifest) or "; ".join(unsupported_features(manifest)) or None
 
     async def open_sandbox(self, run: Run) -> Sequence[str]:
         assert run.manifest
-        facts, image = await self._inspect(run.key), self._config.pause_image
-        if not facts:
+        info, image = await self._inspect(run.key), self._config.pause_image
+        if not info:
             if not await self._engine.find(images.image_path(image)):
                 try:
                     await images.pull(self._engine, image, ())
                 except EngineError as error:
                     raise RuntimeError(f"cannot pull the pauseImage {image}: {error}") from error
             await self._create(run, specs.sandbox_spec(run.manifest, image, self._config.network))
-        if not (facts and facts["State"]["Running"]):
-            for name in await self._list() if facts else ():
+        if not (info and info["State"]["Running"]):
+            for name in await self._list() if info else ():
                 if name.startswith(f"{run.key}-"):  # it would stay behind in the old network
                     await self._signal(name, "KILL")
             await self._engine.call("POST", f"/containers/{run.key}/start")
-            facts = await self._inspect(run.key)
-        return self.context.node_addresses if _on_host(facts) else _addresses(facts)
+            info = await self._inspect(run.key)
+        return self.context.node_addresses if _on_host(info) else _addresses(info)
 
     async def close_sandbox(self, run: Run) -> None:
         await self.stop(run, 0)
@@ -114,12 +114,12 @@ class DockerProvider(ContainerRuntime):
         self.context.event(run.key, "Pulled", f"Pulled image {image}")
 
     async def start(self, run: Run, pod: Pod) -> State:
-        if not (facts := await self._inspect(run.key)):
+        if not (info := await self._inspect(run.key)):
             container = pod.container(run.container)
             image = await self._engine.call("GET", images.image_path(container.image))
             user = image["Config"].get("User") or ""
             await self._create(run, specs.container_spec(pod, container, run.pod_key, user))
-        if not facts or facts["State"]["Status"] in _UNSTARTED:
+        if not info or info["State"]["Status"] in _UNSTARTED:
             try:
                 await self._engine.call("POST", f"/containers/{run.key}/start")
             except EngineError as error:
@@ -144,11 +144,11 @@ class DockerProvider(ContainerRuntime):
         return states
 
     async def stop(self, run: Run, grace: float) -> State:
-        if isinstance(_state(facts := await self._inspect(run.key)), Running):
-            polite = facts["Config"].get("StopSignal") or "TERM"
-            await self._signal(run.key, str(polite) if grace else "KILL")
-            facts = await self._inspect(run.key)
-        return _state(facts)
+        if isinstance(_state(info := await self._inspect(run.key)), Running):
+            stop_signal = info["Config"].get("StopSignal") or "TERM"
+            await self._signal(run.key, str(stop_signal) if grace else "KILL")
+            info = await self._inspect(run.key)
+        return _state(info)
 
     async def remove(self, run: Run) -> None:
         if await self._inspect(run.key):
@@ -170,8 +170,8 @@ class DockerProvider(ContainerRuntime):
         await sessions.attach(self._engine, run.key, streams)
 
     async def port_forward(self, run: Run, port: int) -> ByteStream:
-        facts = await self._engine.call("GET", f"/containers/{run.key}/json")
-        if not (hosts := ["localhost"] if _on_host(facts) else _addresses(facts)):
+        info = await self._engine.call("GET", f"/containers/{run.key}/json")
+        if not (hosts := ["localhost"] if _on_host(info) else _addresses(info)):
             raise ConnectionError("the pod has no address")
         return await anyio.connect_tcp(hosts[0], port)
 
@@ -179,12 +179,12 @@ class DockerProvider(ContainerRuntime):
         usages, once = {}, {"stream": "0", "one-shot": "1"}
         for run in runs:
             with suppress(EngineError, KeyError):  # it has just ended
-                facts = await self._engine.call("GET", f"/containers/{run.key}/stats", None, **once)
-                memory = facts["memory_stats"]
+                info = await self._engine.call("GET", f"/containers/{run.key}/stats", None, **once)
+                memory = info["memory_stats"]
                 details = memory.get("stats") or {}
                 idle = details.get("total_inactive_file", details.get("inactive_file", 0))
                 usages[run.key, run.container] = Usage(
-                    cpu_seconds=facts["cpu_stats"]["cpu_usage"]["total_usage"] / 1e9,
+                    cpu_seconds=info["cpu_stats"]["cpu_usage"]["total_usage"] / 1e9,
                     memory_bytes=max(0, memory["usage"] - idle),
                 )
         return Stats(containers=usages)
@@ -212,7 +212,7 @@ class DockerProvider(ContainerRuntime):
             if isinstance(_state(await self._inspect(name)), Running):
                 raise
 
-    async def _hint_at_ends(self) -> None:
+    async def _watch_exits(self) -> None:
         """Polling covers whatever this misses."""
         filters = json.dumps(self._filters | {"type": ["container"], "event": ["die"]})
         while True:
@@ -223,15 +223,15 @@ class DockerProvider(ContainerRuntime):
             await anyio.sleep(1)
 
 
-def _state(facts: Any) -> State:
+def _state(info: Any) -> State:
     """One that was created but never started does not count, and is started by the next `start`."""
-    if not facts or (state := facts["State"])["Status"] in _UNSTARTED:
+    if not info or (state := info["State"])["Status"] in _UNSTARTED:
         return Gone()
     began = datetime.fromisoformat(state["StartedAt"])
     if state["Status"] in _ALIVE:
-        return Running(handle=facts["Id"], started_at=began)
+        return Running(handle=info["Id"], started_at=began)
     return Ended(
-        handle=facts["Id"],
+        handle=info["Id"],
         exit_code=state["ExitCode"] if state["ExitCode"] >= 0 else None,
         reason="OOMKilled" if state["OOMKilled"] and state["ExitCode"] else "",
         started_at=began,

@@ -34,16 +34,20 @@ async def logs(engine: Engine, name: str, options: LogOptions) -> AsyncIterator[
 
 
 async def execute(engine: Engine, name: str, command: Sequence[str], streams: Streams) -> int:
-    wanted = {"AttachStdin": streams.stdin is not None, "AttachStdout": True, "AttachStderr": True}
+    attached = {
+        "AttachStdin": streams.stdin is not None,
+        "AttachStdout": True,
+        "AttachStderr": True,
+    }
     terminal = {"Tty": streams.tty}
-    body = {"Cmd": list(command), **wanted, **terminal}
+    body = {"Cmd": list(command), **attached, **terminal}
     path = f"/exec/{(await engine.call('POST', f'/containers/{name}/exec', body))['Id']}"
     try:
         async with engine.hijack(f"{path}/start", terminal) as connection:
             await _relay(engine, path, connection, streams, tty=streams.tty)
         while True:  # the engine learns of the exit a moment after the streams end
-            if not (facts := await engine.call("GET", f"{path}/json"))["Running"]:
-                return int(facts["ExitCode"])
+            if not (info := await engine.call("GET", f"{path}/json"))["Running"]:
+                return int(info["ExitCode"])
             await anyio.sleep(0.02)
     except BaseException:
         with anyio.move_on_after(_CLEAN_UP_DEADLINE, shield=True):
@@ -96,10 +100,10 @@ async def _relay(
 async def _kill(engine: Engine, path: str) -> None:
     """The API cannot end an exec. We can, if its PID is seen to be in that container."""
     with suppress(EngineError, OSError, psutil.Error):
-        facts = await engine.call("GET", f"{path}/json")
-        if facts["Running"] and facts["Pid"]:
-            process = psutil.Process(facts["Pid"])
-            if facts["ContainerID"] in await anyio.Path(f"/proc/{process.pid}/cgroup").read_text():
+        info = await engine.call("GET", f"{path}/json")
+        if info["Running"] and info["Pid"]:
+            process = psutil.Process(info["Pid"])
+            if info["ContainerID"] in await anyio.Path(f"/proc/{process.pid}/cgroup").read_text():
                 for member in (*process.children(recursive=True), process):
                     member.kill()
 

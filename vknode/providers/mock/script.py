@@ -28,14 +28,16 @@ class Script:
         for init in pod["spec"].get("initContainers", ()):
             if init["name"] == container:
                 return cls(0, math.inf if init.get("restartPolicy") else _TASK_SECONDS, 0)
-        notes = metadata.get("annotations", {})
-        ends = "mock.vknode/exit-code" in notes or any(
+        annotations = metadata.get("annotations", {})
+        ends = "mock.vknode/exit-code" in annotations or any(
             owner["kind"] == "Job" for owner in metadata.get("ownerReferences", ())
         )
         return cls(
-            delay=_seconds(notes, "mock.vknode/start-delay", 0),
-            duration=_seconds(notes, "mock.vknode/run-for", _TASK_SECONDS if ends else math.inf),
-            exit_code=_exit_code(notes.get("mock.vknode/exit-code", "0").strip()),
+            delay=_seconds(annotations, "mock.vknode/start-delay", 0),
+            duration=_seconds(
+                annotations, "mock.vknode/run-for", _TASK_SECONDS if ends else math.inf
+            ),
+            exit_code=_exit_code(annotations.get("mock.vknode/exit-code", "0").strip()),
         )
 
     def state(self, begins: datetime, now: datetime) -> Waiting | Running | Ended:
@@ -51,24 +53,26 @@ class Script:
         return Ended(exit_code=0 if self.duration == math.inf else _TERMINATED)
 
 
-def _seconds(notes: Mapping[str, str], key: str, default: float) -> float:
-    if key not in notes:
+def _seconds(annotations: Mapping[str, str], key: str, default: float) -> float:
+    if key not in annotations:
         return default
-    text = "".join(notes[key].lower().split())
+    text = "".join(annotations[key].lower().split())
     try:
         seconds = durationpy.from_str(text).total_seconds() if text[-1:].isalpha() else float(text)
     except ValueError:
         seconds = -1
     if not 0 <= seconds <= _YEAR:
-        raise _mistake(f"{key}: {notes[key]!r} is not a duration such as 500ms or 1m30s")
+        raise _invalid_annotation(
+            f"{key}: {annotations[key]!r} is not a duration such as 500ms or 1m30s"
+        )
     return seconds
 
 
 def _exit_code(text: str) -> int:
     if not (text.isdecimal() and len(text) <= 3 and int(text) <= 255):
-        raise _mistake(f"mock.vknode/exit-code: {text!r} is not a number from 0 to 255")
+        raise _invalid_annotation(f"mock.vknode/exit-code: {text!r} is not a number from 0 to 255")
     return int(text)
 
 
-def _mistake(message: str) -> RetryLater:
+def _invalid_annotation(message: str) -> RetryLater:
     return RetryLater(message, reason="InvalidAnnotation")

@@ -10,7 +10,7 @@ from vknode.providers.process.identity import Identity, security_context
 _INSTALL = "install bubblewrap 0.5 or later on the node's host, and let the agent's user run it"
 
 
-def objections(pod: Mapping[str, Any], bubblewrap: str | None) -> Iterator[str]:
+def unsupported_features(pod: Mapping[str, Any], bubblewrap: str | None) -> Iterator[str]:
     spec = pod["spec"]
     for container in (*spec.get("initContainers", ()), *spec["containers"]):
         name, security = container["name"], security_context(pod, container)

@@ -23,17 +23,17 @@ from vknode.providers.process.pipes import Pipe
 
 
 @dataclass(frozen=True)
-class Answer:
+class Response:
     fields: dict[str, Any]
     ends: list[Pipe]
     connection: Pipe
 
 
 class Container:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
 
-    async def launch(self, orders: dict[str, Any]) -> None:
+    async def launch(self, config: dict[str, Any]) -> None:
         """The socket listens before the shim exists, so there is no moment of doubt."""
         with socket.socket(socket.AF_UNIX) as listener:
             with self._address() as address:
@@ -42,8 +42,8 @@ class Container:
             listener.listen(1024)
             done = await anyio.run_process(
                 [sys.executable, "-I", "-S", "-X", "utf8", shim.__file__, str(listener.fileno())],
-                input=json.dumps(orders).encode(),
-                cwd=self.folder,
+                input=json.dumps(config).encode(),
+                cwd=self.directory,
                 env={},
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
@@ -64,10 +64,10 @@ class Container:
                 message=status.get("error", ""),
                 started_at=began,
                 finished_at=_time(status["finished_at"]),
-                handle=self.folder.name,
+                handle=self.directory.name,
             )
         if alive:
-            return Running(started_at=began, handle=self.folder.name)
+            return Running(started_at=began, handle=self.directory.name)
         if not status:
             return Gone()
         # Its processes may live on, unless the host has restarted or the PID is another's by now.
@@ -87,7 +87,7 @@ class Container:
 
     def connect(self) -> socket.socket:
         """Raises ConnectionRefusedError if there is no shim, and only then."""
-        if not (self.folder / "control").exists():
+        if not (self.directory / "control").exists():
             raise ConnectionRefusedError
         peer = socket.socket(socket.AF_UNIX)
         peer.setblocking(False)
@@ -100,12 +100,12 @@ class Container:
         return peer
 
     @asynccontextmanager
-    async def ask(self, **request: object) -> AsyncIterator[Answer]:
+    async def request(self, **fields: object) -> AsyncIterator[Response]:
         """Raises ProcessLookupError if the container is not running."""
         try:
             with self.connect() as peer:
                 connection = Pipe(peer.fileno())
-                await connection.send(json.dumps(request).encode() + b"\n")
+                await connection.send(json.dumps(fields).encode() + b"\n")
                 await anyio.wait_readable(peer)
                 line, numbers, _, _ = socket.recv_fds(peer, 1, 3)
                 while line and not line.endswith(b"\n"):  # byte by byte, as an exit code follows
@@ -114,7 +114,7 @@ class Container:
                     raise ConnectionResetError
                 ends = [Pipe(number) for number in numbers]
                 try:
-                    yield Answer(json.loads(line), ends, connection)
+                    yield Response(json.loads(line), ends, connection)
                 finally:
                     for end in ends:
                         end.close()
@@ -135,7 +135,7 @@ class Container:
 
     def _status(self) -> dict[str, Any]:
         try:
-            return dict(json.loads((self.folder / "status.json").read_bytes()))
+            return dict(json.loads((self.directory / "status.json").read_bytes()))
         except FileNotFoundError:
             return {}
 
@@ -143,7 +143,7 @@ class Container:
     def _address(self) -> Iterator[str]:
         """A short way to the socket, whose real path is longer than an address may be."""
         with tempfile.TemporaryDirectory() as short:
-            Path(short, "c").symlink_to(self.folder)
+            Path(short, "c").symlink_to(self.directory)
             yield f"{short}/c/control"
 
 

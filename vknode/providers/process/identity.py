@@ -15,10 +15,10 @@ class Identity:
     @classmethod
     def of(cls, pod: Mapping[str, Any], container: Mapping[str, Any]) -> "Identity | None":
         """Who a container asks to be, unless the agent is that already."""
-        wanted = security_context(pod, container)
-        uid = wanted.get("runAsUser", os.geteuid())
-        gid = wanted.get("runAsGroup", os.getegid() if uid == os.geteuid() else uid)
-        groups = {*wanted.get("supplementalGroups", ()), wanted.get("fsGroup", gid)}
+        security = security_context(pod, container)
+        uid = security.get("runAsUser", os.geteuid())
+        gid = security.get("runAsGroup", os.getegid() if uid == os.geteuid() else uid)
+        groups = {*security.get("supplementalGroups", ()), security.get("fsGroup", gid)}
         # Without root, volumes are readable whatever the fsGroup, so groups alone do not count.
         same = (uid, gid) == (os.geteuid(), os.getegid())
         return None if same else cls(uid, gid, frozenset(groups))

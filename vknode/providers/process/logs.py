@@ -17,11 +17,11 @@ async def read_log(
     container: Container, *, follow: bool, number: int = 0, offset: int = 0
 ) -> AsyncGenerator[tuple[int, LogChunk], None]:
     """Each piece with its stream, from an offset in a file. What was rotated away is skipped."""
-    folder = anyio.Path(container.folder)
-    while later := [n async for f in folder.glob("log.*") if (n := int(f.suffix[1:])) >= number]:
+    directory = anyio.Path(container.directory)
+    while later := [n async for f in directory.glob("log.*") if (n := int(f.suffix[1:])) >= number]:
         offset, number = offset if min(later) == number else 0, min(later)
         try:
-            with (container.folder / f"log.{number}").open("rb", buffering=0) as file:
+            with (container.directory / f"log.{number}").open("rb", buffering=0) as file:
                 file.seek(offset)
                 pending, polls, last_round = b"", 0, not follow
                 while True:
@@ -34,7 +34,7 @@ async def read_log(
                     else:
                         await anyio.sleep(_POLL)
                         polls += 1
-                        last_round = await (folder / f"log.{number + 1}").exists() or (
+                        last_round = await (directory / f"log.{number + 1}").exists() or (
                             polls % _POLLS_PER_CHECK == 1 and not container.alive()
                         )
         except FileNotFoundError:

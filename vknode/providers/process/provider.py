@@ -23,10 +23,10 @@ from vknode.contract.node import NodeDescription
 from vknode.contract.pod import Pod
 from vknode.contract.run import Run
 from vknode.contract.state import Gone, Running, State
-from vknode.providers.process.admission import objections
+from vknode.providers.process.admission import unsupported_features
 from vknode.providers.process.container import Container
 from vknode.providers.process.logs import read_log
-from vknode.providers.process.orders import make_orders
+from vknode.providers.process.shim_config import make_shim_config
 from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.guards import Guards
 
@@ -51,7 +51,7 @@ class ProcessProvider(ContainerRuntime):
         super().__init__(context)
         self._config: ProcessConfig = context.config
         self._bubblewrap: str | None = None
-        self._awaited: set[str] = set()
+        self._watched: set[str] = set()
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -77,8 +77,8 @@ class ProcessProvider(ContainerRuntime):
         return NodeDescription(capacity=capacity, architecture=platform.machine())
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
-        lacking = "; ".join(objections(manifest, self._bubblewrap))
-        return self._config.refusal(manifest) or lacking or None
+        unsupported = "; ".join(unsupported_features(manifest, self._bubblewrap))
+        return self._config.refusal(manifest) or unsupported or None
 
     async def open_sandbox(self, run: Run) -> Sequence[str]:
         return self.context.node_addresses
@@ -86,30 +86,32 @@ class ProcessProvider(ContainerRuntime):
     async def start(self, run: Run, pod: Pod) -> State:
         container = self._container(run)
         if isinstance(await run_sync(container.state), Gone):
-            spec, work = pod.container(run.container), container.folder / "work"
-            orders = await run_sync(make_orders, pod, spec, work, self._bubblewrap)
+            spec, work = pod.container(run.container), container.directory / "work"
+            config = await run_sync(make_shim_config, pod, spec, work, self._bubblewrap)
             rotation = {"log_size": self._config.log_size, "log_files": self._config.log_files}
-            await container.launch(orders | rotation)
+            await container.launch(config | rotation)
         return (await self.observe([run]))[run.key]
 
     async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
         states = await run_sync(lambda: {run.key: self._container(run).state() for run in runs})
         for run in runs:
-            if isinstance(states[run.key], Running) and run.key not in self._awaited:
-                self._awaited.add(run.key)
-                self._tasks.start_soon(self._hint_at_the_end, run)
+            if isinstance(states[run.key], Running) and run.key not in self._watched:
+                self._watched.add(run.key)
+                self._tasks.start_soon(self._watch_exit, run)
         return states
 
     async def stop(self, run: Run, grace: float) -> State:
         with suppress(ProcessLookupError):
-            async with self._container(run).ask(signal=signal.SIGTERM if grace else signal.SIGKILL):
+            async with self._container(run).request(
+                signal=signal.SIGTERM if grace else signal.SIGKILL
+            ):
                 pass
         return (await self.observe([run]))[run.key]
 
     async def remove(self, run: Run) -> None:
-        if await (folder := anyio.Path(self._container(run).folder)).exists():
-            await anyio.run_process(["chmod", "-R", "u+rwX", folder], check=False)
-            await anyio.run_process(["rm", "-rf", folder])
+        if await (directory := anyio.Path(self._container(run).directory)).exists():
+            await anyio.run_process(["chmod", "-R", "u+rwX", directory], check=False)
+            await anyio.run_process(["rm", "-rf", directory])
 
     async def discover(self) -> Iterable[Run]:
         return [Run(key=key, handle=key) for key in await run_sync(os.listdir, self._root)]
@@ -120,11 +122,11 @@ class ProcessProvider(ContainerRuntime):
                 yield chunk
 
     async def exec(self, run: Run, command: Sequence[str], streams: Streams) -> int:
-        async with self._container(run).ask(exec=list(command), tty=streams.tty) as answer:
-            if error := answer.fields.get("error"):
+        async with self._container(run).request(exec=list(command), tty=streams.tty) as response:
+            if error := response.fields.get("error"):
                 await streams.stderr.send(f"{error}\n".encode())
                 return 127
-            (feed, *outputs), ended = answer.ends, anyio.Event()
+            (feed, *outputs), ended = response.ends, anyio.Event()
             async with anyio.create_task_group() as inputs:
                 inputs.start_soon(feed.feed_from, streams)
                 inputs.start_soon(feed.follow_size, streams)
@@ -132,7 +134,7 @@ class ProcessProvider(ContainerRuntime):
                     sinks = streams.stdout, streams.stderr  # a terminal has only the first
                     for output, sink in zip(outputs, sinks, strict=False):
                         copies.start_soon(output.copy_to, sink, ended)
-                    code = await answer.connection.receive(1)
+                    code = await response.connection.receive(1)
                     ended.set()
                 inputs.cancel_scope.cancel()
         return code[0] if code else _KILLED
@@ -140,19 +142,19 @@ class ProcessProvider(ContainerRuntime):
     async def attach(self, run: Run, streams: Streams) -> None:
         container = self._container(run)
         async with (
-            container.ask(attach=streams.stdin is not None) as answer,
+            container.request(attach=streams.stdin is not None) as response,
             anyio.create_task_group() as inputs,
         ):
 
             async def feed() -> None:
-                await answer.ends[0].feed_from(streams)
+                await response.ends[0].feed_from(streams)
                 with suppress(OSError):
-                    await answer.connection.send(b"\n")  # at which the shim honours stdinOnce
+                    await response.connection.send(b"\n")  # at which the shim honours stdinOnce
 
-            if answer.ends:
+            if response.ends:
                 inputs.start_soon(feed)
-                inputs.start_soon(answer.ends[0].follow_size, streams)
-            number, offset = answer.fields["log"]
+                inputs.start_soon(response.ends[0].follow_size, streams)
+            number, offset = response.fields["log"]
             log = read_log(container, follow=True, number=number, offset=offset)
             async with aclosing(log):
                 async for stream, chunk in log:
@@ -177,10 +179,10 @@ class ProcessProvider(ContainerRuntime):
     def _container(self, run: Run) -> Container:
         return Container(Path(self._root, run.key))
 
-    async def _hint_at_the_end(self, run: Run) -> None:
+    async def _watch_exit(self, run: Run) -> None:
         try:
             with suppress(OSError), self._container(run).connect() as peer:
                 await anyio.wait_readable(peer)
             self.context.changed(run.key)
         finally:
-            self._awaited.discard(run.key)
+            self._watched.discard(run.key)

@@ -33,17 +33,19 @@ def sandbox_arguments(
     # A write to a replaced folder never reaches the host, which only suits the likes of /tmp.
     temporary = {path for path in rebuilt if not read_only and path.stat().st_mode & stat.S_ISVTX}
     arguments: list[str] = []
-    for at, folder in enumerate(sorted(rebuilt)):
-        if folder == _DEVICES:
-            arguments += ["--dev", str(folder)]
-        elif folder in temporary:  # on disk, so that an exec sees the same files
+    for at, directory in enumerate(sorted(rebuilt)):
+        if directory == _DEVICES:
+            arguments += ["--dev", str(directory)]
+        elif directory in temporary:  # on disk, so that an exec sees the same files
             (own := scratch / f"temporary-{at}").mkdir(exist_ok=True)
             own.chmod(0o1777)
-            arguments += ["--bind", str(own), str(folder)]
-        elif folder.parent != folder:
-            mode = stat.S_IMODE(folder.stat().st_mode)
-            arguments += ["--perms", f"{mode:o}", "--tmpfs", str(folder)]
-        arguments += _children(folder, targets, read_only=read_only, links=folder not in temporary)
+            arguments += ["--bind", str(own), str(directory)]
+        elif directory.parent != directory:
+            mode = stat.S_IMODE(directory.stat().st_mode)
+            arguments += ["--perms", f"{mode:o}", "--tmpfs", str(directory)]
+        arguments += _children(
+            directory, targets, read_only=read_only, links=directory not in temporary
+        )
     for path, mount in sorted(targets.items()):
         arguments += ["--dev-bind", str(mount.local_path), str(path)]
     sealed = {path for path, mount in targets.items() if mount.read_only}
@@ -63,14 +65,14 @@ def _targets(mounts: Sequence[Mount]) -> dict[Path, Mount]:
 
 
 def _children(
-    folder: Path, targets: dict[Path, Mount], *, read_only: bool, links: bool
+    directory: Path, targets: dict[Path, Mount], *, read_only: bool, links: bool
 ) -> Iterator[str]:
-    for child in folder.iterdir():
-        made = folder == _DEVICES and _NOT_BOUND.fullmatch(child.name)
+    for child in directory.iterdir():
+        made = directory == _DEVICES and _NOT_BOUND.fullmatch(child.name)
         if made or child in targets or child == _DEVICES:
             continue
         if links and child.is_symlink():
             yield from ("--symlink", str(child.readlink()), str(child))
         else:
-            sealed = read_only and folder != _DEVICES
+            sealed = read_only and directory != _DEVICES
             yield from ("--ro-bind-try" if sealed else "--dev-bind-try", str(child), str(child))

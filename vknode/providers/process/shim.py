@@ -38,28 +38,28 @@ _PIECE = 64 * 1024
 class Job:
     """A command in a process group of its own. `ends` are ours of its input and its outputs."""
 
-    def __init__(self, orders: dict[str, Any], command: Sequence[str], tty: bool) -> None:
+    def __init__(self, config: dict[str, Any], command: Sequence[str], tty: bool) -> None:
         if tty:
             master, slave = os.openpty()
             self.ends, theirs = [os.dup(master), master], [slave, os.dup(slave), os.dup(slave)]
         else:
             (stdin, feed), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
             self.ends, theirs = [feed, out, err], [stdin, stdout, stderr]
-        self._sandboxed = bool(sandbox := orders["sandbox"])
+        self._sandboxed = bool(sandbox := config["sandbox"])
         # The terminal must be the command's: bubblewrap would die of a Ctrl-C that was its.
-        lead = [orders["setsid"], "--ctty"] if tty and sandbox else []
+        lead = [config["setsid"], "--ctty"] if tty and sandbox else []
         take_terminal = partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0)
         try:
-            if orders["uid"] is not None:  # so that it can open /dev/stdout
+            if config["uid"] is not None:  # so that it can open /dev/stdout
                 for end in theirs:
-                    os.fchown(end, orders["uid"], -1)
+                    os.fchown(end, config["uid"], -1)
             self.process = subprocess.Popen(
-                [*sandbox, *lead, *orders["become"], *command],
+                [*sandbox, *lead, *config["become"], *command],
                 stdin=theirs[0],
                 stdout=theirs[1],
                 stderr=theirs[2],
-                env=orders["env"],
-                cwd=orders["cwd"],
+                env=config["env"],
+                cwd=config["cwd"],
                 start_new_session=True,
                 preexec_fn=take_terminal if tty and not lead else None,
             )
@@ -104,17 +104,20 @@ class Log:
 
 
 class Shim:
-    def __init__(self, orders: dict[str, Any], listener: socket.socket) -> None:
-        self._orders = orders
-        self._log = Log(orders["log_size"], orders["log_files"])
+    def __init__(self, config: dict[str, Any], listener: socket.socket) -> None:
+        self._config = config
+        self._log = Log(config["log_size"], config["log_files"])
         self._selector = selectors.DefaultSelector()
         self._execs: dict[int, tuple[Job, socket.socket]] = {}
-        self._main = Job(orders, orders["command"], orders["tty"])
+        self._main = Job(config, config["command"], config["tty"])
         self.pid = self._main.process.pid
         self._input: int | None = self._main.ends[0]
-        if not (orders["stdin"] or orders["tty"]):
+        if not (config["stdin"] or config["tty"]):
             self._close_input()
-        self._on(listener, lambda: self._on(peer := listener.accept()[0], partial(self._ask, peer)))
+        self._on(
+            listener,
+            lambda: self._on(peer := listener.accept()[0], partial(self._read_request, peer)),
+        )
         for stream, end in enumerate(self._main.ends[1:], start=1):
             os.set_blocking(end, False)
             self._on(end, partial(self._copy, stream, end))
@@ -188,7 +191,7 @@ class Shim:
                     os.kill(pid, signal.SIGKILL)
             self._ended(*os.wait())
 
-    def _ask(self, peer: socket.socket) -> None:
+    def _read_request(self, peer: socket.socket) -> None:
         self._selector.unregister(peer)
         hung_up: Callable[[], object] = _nothing
         try:
@@ -198,9 +201,9 @@ class Shim:
         except (OSError, ValueError) as error:
             with suppress(OSError):
                 _answer(peer, {"error": str(error)}, [])
-        self._on(peer, partial(self._part, peer, hung_up))
+        self._on(peer, partial(self._disconnect, peer, hung_up))
 
-    def _part(self, peer: socket.socket, hung_up: Callable[[], object]) -> None:
+    def _disconnect(self, peer: socket.socket, hung_up: Callable[[], object]) -> None:
         self._selector.unregister(peer)
         peer.close()
         hung_up()
@@ -208,7 +211,7 @@ class Shim:
     def _serve(self, request: dict[str, Any], peer: socket.socket) -> Callable[[], object]:
         """Returns what to do when the peer hangs up, or says anything more."""
         if "exec" in request:
-            job = Job(self._orders, request["exec"], request["tty"])
+            job = Job(self._config, request["exec"], request["tty"])
             self._execs[job.process.pid] = job, peer
             with suppress(OSError):
                 _answer(peer, {}, job.ends)
@@ -217,7 +220,7 @@ class Shim:
         if "attach" in request:
             ends = [] if self._input is None else [self._input]
             _answer(peer, {"log": [self._log.number, self._log.offset]}, ends)
-            once = request["attach"] and self._orders["stdin_once"]
+            once = request["attach"] and self._config["stdin_once"]
             return self._close_input if once else _nothing
         self._main.signal(request["signal"])
         _answer(peer, {}, [])
@@ -251,8 +254,8 @@ def _children(parent: int) -> list[int]:
     return found
 
 
-def _record(status: dict[str, Any], **facts: object) -> None:
-    status |= facts
+def _record(status: dict[str, Any], **fields: object) -> None:
+    status |= fields
     with Path("status.new").open("w") as file:
         json.dump(status, file)
         file.flush()
@@ -261,7 +264,7 @@ def _record(status: dict[str, Any], **facts: object) -> None:
 
 
 def main() -> None:
-    orders, listener = json.load(sys.stdin), socket.socket(fileno=int(sys.argv[1]))
+    config, listener = json.load(sys.stdin), socket.socket(fileno=int(sys.argv[1]))
     if os.fork():
         return
     if sys.platform == "linux":
@@ -269,7 +272,7 @@ def main() -> None:
     status: dict[str, Any] = {"version": VERSION}
     _record(status, shim=os.getpid(), started_at=time.time())
     try:
-        shim = Shim(orders, listener)
+        shim = Shim(config, listener)
     except (OSError, ValueError) as error:
         return _record(status, exit_code=128, error=str(error), finished_at=time.time())
     _record(status, pid=shim.pid, spawned_at=time.time())

@@ -13,7 +13,7 @@ _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _WORK = "/vknode-work"
 
 
-def make_orders(
+def make_shim_config(
     pod: Pod, container: Container, work: Path, bubblewrap: str | None
 ) -> dict[str, Any]:
     """`work` is made as the container's home. This blocks."""
