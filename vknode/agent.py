@@ -1,4 +1,4 @@
-"""The supervisor: the one place where the parts are joined."""
+"""The supervisor: creates the agent's components and runs them."""
 
 from functools import partial
 from socket import socket
@@ -51,7 +51,7 @@ def deletion_time(settings: Settings) -> float:
 
 class Agent:
     def __init__(self, plan: Plan, *, local: bool = False) -> None:
-        """`local` says that the API server is known to run on this very host."""
+        """`local` says that the API server is known to run on this host."""
         self._plan = plan
         self._local = local
         self._connect_failures = FailureLog("cluster.connect")
@@ -100,7 +100,7 @@ class Agent:
                     await work()
 
     async def end_workloads(self, timeout: float) -> None:
-        """For a throwaway cluster, once `run` has ended."""
+        """Stop and remove every workload of a throwaway cluster. Call it after `run` has ended."""
         if cluster := self._cluster:
             await clear(
                 ProviderClient(self._plan.provider, cluster.uid, cluster.our_addresses), timeout

@@ -1,4 +1,4 @@
-"""The errors that end the agent, and how any error is put into words."""
+"""The errors that end the agent, and helpers to report any error."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ _MESSAGE_LIMIT = 1000
 
 
 class FatalError(Exception):
-    """The agent cannot go on. The message names the cause and the way out; the command exits 1."""
+    """The agent cannot go on. The message names the cause and the fix; the command exits 1."""
 
 
 class ConfigError(FatalError):

@@ -48,7 +48,7 @@ def issue(
     addresses: Sequence[str] = (),
     lifetime: timedelta = _YEAR,
 ) -> KeyPair:
-    """A certificate for a client or a server. With no issuer it is its own authority."""
+    """A certificate for a client or a server. With no issuer it is a self-signed CA."""
     key = ec.generate_private_key(ec.SECP256R1())
     signer = issuer.key if issuer else key
     subject = _subject(name, groups)

@@ -101,7 +101,7 @@ class Plan:
         )
 
     def current_target(self) -> Target:
-        """The same context as the kubeconfig has it now, whatever has become the current one."""
+        """Read our context from the kubeconfig again, even if current-context has changed."""
         return find_target(self.settings.kubeconfig, self.target.context)
 
 
@@ -111,7 +111,7 @@ def make_plan(provider: type[BaseProvider] | None, settings: Settings) -> Plan:
     if not (provider or settings.provider or target.on_loopback):
         raise ConfigError(
             f"--provider: required, since {target.server} (context {target.context!r}) is not on"
-            " this machine. Say --provider mock if you want a pretend node there"
+            " this machine. Say --provider mock if you want a simulated node there"
         )
     plan = Plan(settings, target, provider_spec(provider, settings))
     plan.tls.check()

@@ -1,4 +1,4 @@
-"""The folder where a provider keeps state. It belongs to one node of one cluster, and one agent."""
+"""Where a provider keeps state. It belongs to one node of one cluster, and to one agent."""
 
 import fcntl
 import json
@@ -18,7 +18,7 @@ class StateDirectory:
         self._lock: int | None = None
 
     def claim(self) -> Path:
-        """Make the folder and lock it until `release`. Raises FatalError."""
+        """Make the directory and lock it until `release`. Raises FatalError."""
         if self._lock is None:
             try:
                 self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -65,4 +65,4 @@ class StateDirectory:
             partial.replace(self._record)
 
     def _unusable(self, cause: str) -> FatalError:
-        return FatalError(f"cannot use the state folder {self._path}: {cause}; see --state-dir")
+        return FatalError(f"cannot use the state directory {self._path}: {cause}; see --state-dir")

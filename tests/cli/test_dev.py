@@ -36,7 +36,7 @@ def test_a_command_sees_a_ready_untainted_node_and_gives_the_exit_code(control_p
 def test_the_printed_lines_work_and_nothing_outlives_the_command(tmp_path, number, code):
     dev = AgentProcess({}, tmp_path / "log", "dev")
     try:
-        until(lambda: "Ctrl-C" in dev.output, "the invitation", timeout=120)
+        until(lambda: "Ctrl-C" in dev.output, "the instructions", timeout=120)
         exports = "\n".join(re.findall(r"export .*", dev.output))
         script = f"{exports}\nkubectl --cache-dir={tmp_path} get nodes && echo $KUBECONFIG"
         shown = subprocess.check_output(["sh", "-c", script], text=True)
@@ -53,7 +53,7 @@ def test_the_printed_lines_work_and_nothing_outlives_the_command(tmp_path, numbe
 
 def test_a_bin_dir_with_missing_programs_says_which(tmp_path):
     done = run_vknode("dev", "--bin-dir", tmp_path)
-    assert (done.returncode, "lacks etcd" in done.stderr) == (2, True)
+    assert (done.returncode, "missing etcd" in done.stderr) == (2, True)
 
 
 def test_a_program_that_fails_is_quoted(tmp_path):

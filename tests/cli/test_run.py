@@ -43,7 +43,7 @@ def test_a_foreign_node_exits_1(api, name, agent_settings):
 def test_an_unreachable_server_is_waited_for_with_one_line(api, name, start_agent, proxy, logs):
     proxy.cut()
     start_agent(kubeconfig=proxy.kubeconfig)
-    line = until(lambda: logs.named("cluster.connect_failed"), "the complaint")[0]
+    line = until(lambda: logs.named("cluster.connect_failed"), "the warning")[0]
     assert "waiting for the API server" in line["error"]
     proxy.heal()
     api.wait_ready(name)

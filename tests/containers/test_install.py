@@ -40,4 +40,4 @@ def test_dev_works_once_installed_from_a_wheel_or_a_git_url(tmp_path, monkeypatc
         shown = run(programs / "vknode", "dev", "--", "kubectl", "get", "nodes")
         assert re.search(r"^vknode +Ready ", shown, re.M), source
         run(programs / "pip", "uninstall", "--yes", "vknode")
-    shutil.rmtree(tmp_path / "cache")  # pytest keeps its folders, and this one is large
+    shutil.rmtree(tmp_path / "cache")  # pytest keeps its directories, and this one is large

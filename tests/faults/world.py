@@ -1,4 +1,4 @@
-"""A fleet under pod churn, the faults that can befall it, and what must be true afterwards."""
+"""A fleet under pod churn, the faults that can hit it, and what must be true afterwards."""
 
 import json
 import subprocess

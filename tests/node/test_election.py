@@ -95,7 +95,7 @@ def test_a_leader_that_wakes_past_its_lease_begins_nothing(space, candidate, sch
     second = candidate("b", **FAST)
     second.wait_logged("election.standing_by")
     first.send_signal(signal.SIGSTOP)
-    for number in range(5):  # news that lies in its socket when it wakes
+    for number in range(5):  # watch events that wait in its socket until it wakes
         space.run(f"p{number}", restartPolicy="Never")
     space.wait_ready("p4")
     woken = time.time()

@@ -15,7 +15,7 @@ FAST = {"lease_duration": "2s", "ping_interval": "100ms", "ping_timeout": "100ms
 
 
 def assert_keeps_pace(api, name):
-    """No renewal is missed. What the lease must not wait for takes five times as long, or more."""
+    """No renewal is missed. The hangs in these tests last at least five times this limit."""
     assert max(later - earlier for earlier, later in pairwise(api.renewals(name, 6))) < 2
 
 
@@ -129,7 +129,7 @@ def test_without_permission_for_leases_it_says_so_and_leaves_unknown_alone(
     api.grant(name, [{"apiGroups": [""], "resources": ["*"], "verbs": ["*"]}])
     start_agent(kubeconfig=control_plane.kubeconfig_for(name), status_interval="200ms", **FAST)
     api.wait_ready(name)
-    line = until(lambda: logs.named("lease.renew_failed"), "the complaint")[0]
+    line = until(lambda: logs.named("lease.renew_failed"), "the warning")[0]
     assert all(word in line["error"] for word in (name, "leases", "kube-node-lease", "grant"))
 
     api.set_condition(f"/api/v1/nodes/{name}", "Ready", "Unknown")

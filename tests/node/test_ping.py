@@ -7,7 +7,7 @@ from vknode.provider_client import UNDECIDED
 
 
 async def results(ping, seconds):
-    """Each change of the verdict, as (time, healthy, cause)."""
+    """Each change of the result, as (time, healthy, cause)."""
     result, calls, seen = Broadcast(UNDECIDED), Calls(), []
     with anyio.move_on_after(seconds):
         async with anyio.create_task_group() as tasks:

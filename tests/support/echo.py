@@ -1,4 +1,4 @@
-"""A mock whose streams say back the first thing that they are told."""
+"""A mock whose streams echo the first data that they receive."""
 
 import anyio
 from anyio.abc import ByteStream

@@ -90,7 +90,7 @@ class Podman(Engine):
         return name
 
     def _kill_monitors(self):
-        """Kill the daemons that name our folder: the monitor of an exec lingers for minutes."""
+        """Kill the daemons that name our directory: the monitor of an exec lingers for minutes."""
         found = []
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):  # it has just ended
@@ -101,7 +101,7 @@ class Podman(Engine):
         return found
 
     def _mounts(self):
-        """Those in our folder, innermost first."""
+        """Those in our directory, innermost first."""
         points = (line.split()[1] for line in Path("/proc/mounts").read_text().splitlines())
         return sorted(
             (point for point in points if point.startswith(f"{self.directory}/")), reverse=True

@@ -1,6 +1,6 @@
-"""Programs from conda-forge, fetched once into the user's cache folder.
+"""Programs from conda-forge, fetched once into the user's cache directory.
 
-`python -m tests.support.tools actionlint` prints the folder, for use from make.
+`python -m tests.support.tools actionlint` prints the directory, for use from make.
 """
 
 import fcntl
@@ -14,8 +14,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "vkn
 
 
 def cached(name, fill):
-    """A folder that `fill(folder)` has filled, once among all processes."""
-    # It is filled in place and then marked, since conda writes the folder's path into programs.
+    """A directory that `fill(directory)` has filled, once among all processes."""
+    # It is filled in place and then marked, since conda writes the directory's path into programs.
     directory, whole = CACHE / name, CACHE / name / ".whole"
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f"{name}.lock").open("w") as lock:
@@ -29,7 +29,7 @@ def cached(name, fill):
 
 
 def tool_dir(*packages):
-    """The `bin` folder of an environment that holds `packages`."""
+    """The `bin` directory of an environment that holds `packages`."""
 
     def fill(prefix):
         command = [sys.executable, "-m", "vknode.local.fetch", prefix, *packages]

@@ -27,7 +27,7 @@ _CLEAR_DEADLINE = 15
 class DevSettings(Settings):
     kubernetes_version: str = setting(DEFAULT_VERSION, "The version to fetch.")
     bin_dir: UserPath | None = setting(
-        None, "A folder with etcd and the Kubernetes programs, to fetch nothing."
+        None, "A directory with etcd and the Kubernetes programs, to fetch nothing."
     )
 
 
@@ -71,7 +71,7 @@ def _with_dev_defaults(settings: DevSettings, *, quiet: bool) -> DevSettings:
 
 
 async def _session(agent: "Agent", plane: ControlPlane, command: Sequence[str]) -> int:
-    # kubectl alone, so that the other programs shadow none of the user's.
+    # Only kubectl goes on PATH, so that the other programs do not shadow the user's own.
     tools = plane.kubeconfig.parent / "bin"
     tools.mkdir()
     (tools / "kubectl").symlink_to(plane.bin_dir / "kubectl")
@@ -118,7 +118,7 @@ async def _run(command: Sequence[str], kubeconfig: Path, tools: Path) -> int:
         )
     except OSError as error:
         raise FatalError(f"cannot run {command[0]!r}: {error.strerror}") from error
-    async with process:  # killed on the way out, if it outlasts the moment below
+    async with process:  # kills it on exit, if it ignores the SIGTERM below
         try:
             code = await process.wait()
         except anyio.get_cancelled_exc_class():

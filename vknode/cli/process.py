@@ -1,4 +1,4 @@
-"""What a command does because it owns the process: logging, signals and the way out."""
+"""Process-wide concerns of a command: logging, signal handling and exit."""
 
 import asyncio
 import gc

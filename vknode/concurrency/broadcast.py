@@ -54,7 +54,7 @@ class Broadcast(Generic[T]):
 
 
 class Notifier(Broadcast[int]):
-    """A broadcast that says only that something has happened."""
+    """A broadcast with no value: it only wakes its waiters."""
 
     def __init__(self) -> None:
         super().__init__(0)

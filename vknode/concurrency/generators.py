@@ -1,4 +1,4 @@
-"""Ending a provider's async generator in the task that began it."""
+"""Closes a provider's async generator in the task that started it."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext

@@ -1,9 +1,9 @@
 """A queue of keys that need attention.
 
 Keys come out first in, first out. A key that is waiting is not queued twice. A key that is being
-worked on is not handed out again until it is `done`, and adds in that time cause one more turn.
-Of two delayed adds the earlier wins, and a turn uses up any delayed add: each turn must say anew
-when it wants the next.
+worked on is not handed out again until it is `done`, and adds in that time queue it once more.
+Of two delayed adds the earlier wins. Queueing a key cancels its delayed add, so a worker must
+schedule the next one each time it handles the key.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ K = TypeVar("K", bound=Hashable)
 class WorkQueue(Generic[K]):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._waiting: OrderedDict[K, float] = OrderedDict()  # since when
+        self._waiting: OrderedDict[K, float] = OrderedDict()  # when each key was added
         self._working: dict[K, bool] = {}  # whether it was added again
         self._delayed: dict[K, asyncio.TimerHandle] = {}
         self._added = anyio.Event()

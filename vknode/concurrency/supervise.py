@@ -1,4 +1,4 @@
-"""Keeping a task alive."""
+"""Restarts a task that crashes."""
 
 from collections.abc import Awaitable, Callable
 

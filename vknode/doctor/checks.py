@@ -1,4 +1,4 @@
-"""The checks, in the order in which one depends on another."""
+"""The checks of `vknode doctor`, in dependency order."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -110,9 +110,9 @@ class _Checks:
             if (part := await denied_part(self._client, permission))
         ]
         for permission in missing:
-            self._report(Finding("FAIL", "rights", f"{user} cannot {permission}", _GRANT))
+            self._report(Finding("FAIL", "permissions", f"{user} cannot {permission}", _GRANT))
         if not missing:
-            self._report(Finding("ok", "rights", "all that the agent needs"))
+            self._report(Finding("ok", "permissions", "all that the agent needs"))
 
     async def _secrets(self, user: str, provider: ProviderClient) -> None:
         declared = provider.declared
@@ -121,7 +121,7 @@ class _Checks:
                 needed = declared.needs_files and declared.volume_kinds
                 text = f"{user} cannot {permission}, so pods that need that will wait"
                 fix = "add deploy/components/secrets, after reading docs/security.md"
-                self._report(Finding("FAIL" if needed else "warn", "rights", text, fix))
+                self._report(Finding("FAIL" if needed else "warn", "permissions", text, fix))
 
     async def _namespaces(self) -> None:
         leases = [(LEASES, self._node)] if self._plan.settings.enable_node_lease else []
@@ -152,7 +152,7 @@ class _Checks:
         return description
 
     async def _registration(self, cluster: Cluster, description: NodeDescription) -> None:
-        """A dry run meets the server's own admission, NodeRestriction included."""
+        """A dry run goes through the server's admission, NodeRestriction included."""
         options = self._plan.node_options(cluster, self._plan.settings.kubelet_port)
         desired = desired_node(self._node, options, description, PingResult(True))
         try:

@@ -1,4 +1,4 @@
-"""The rights that the agent needs, and whether it has them."""
+"""The RBAC permissions that the agent needs, and whether it has them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,9 +27,9 @@ SECRET_PERMISSIONS = (Permission("secrets", "get"), Permission("serviceaccounts/
 
 
 def required_permissions(plan: Plan, *, as_node: bool) -> Iterator[Permission]:
-    """A node identity gains the right to read a pod's objects only once it has such a pod."""
+    """A node identity may read a pod's objects only once the pod is bound to its node."""
     settings, names = plan.settings, plan.provider.node_names
-    node = "" if names[1:] else names[0]  # a fleet needs each right for any name
+    node = "" if names[1:] else names[0]  # a fleet needs each permission for any name
     yield Permission("nodes", "list watch create patch", name=node)
     yield Permission("nodes/status", "patch", name=node)
     yield Permission("pods", "list watch", field_selector=node and f"spec.nodeName={node}")
@@ -52,7 +52,7 @@ def required_permissions(plan: Plan, *, as_node: bool) -> Iterator[Permission]:
 
 
 async def denied_part(client: Client, permission: Permission) -> Permission | None:
-    """The part of `right` that we do not have."""
+    """The verbs of `permission` that the API server denies, or None if it allows them all."""
     whole, _, subresource = permission.resource.partition("/")
     resource, _, group = whole.partition(".")
     selector = {"rawSelector": permission.field_selector} if permission.field_selector else None

@@ -37,7 +37,7 @@ class Client:
         max_in_flight: int,
         deadline: float,
     ) -> None:
-        """`width` bounds the requests in flight. Each 401 rings `rejections`."""
+        """`unauthorized` is notified of each 401, so that the credentials can be reloaded."""
         self._server = server
         self._credentials = credentials
         self._unauthorized = unauthorized
@@ -74,7 +74,7 @@ class Client:
         await self._request("DELETE", path, body=options)
 
     async def is_allowed(self, attributes: Mapping[str, object]) -> bool:
-        """Whether we have a right, found out without trying it."""
+        """Whether this identity has a permission, by a SelfSubjectAccessReview."""
         path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         review = await self.create(path, {"spec": {"resourceAttributes": attributes}})
         return bool(review["status"]["allowed"])

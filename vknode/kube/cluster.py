@@ -1,4 +1,4 @@
-"""First contact with a cluster."""
+"""Identifies the cluster: its UID, its version, and this host's address towards it."""
 
 import re
 import socket
@@ -23,7 +23,7 @@ LOOPBACK_HINT = "logs and exec work only if the API server is on this host: else
 @dataclass(frozen=True)
 class Cluster:
     uid: str
-    """That of the Service `default/kubernetes`, which lasts as long and which a node may read."""
+    """The UID of the Service `default/kubernetes`: it lasts, and a node may read it."""
     version: str
     """Such as `v1.34.3`, without a vendor's suffix."""
     our_addresses: Sequence[str]
@@ -49,7 +49,7 @@ async def wait_for_cluster(
 
 
 async def identify(client: Client, target: Target, addresses: Sequence[str]) -> Cluster:
-    """Without `addresses`, ours is the one on the route to the API server."""
+    """If `addresses` is empty, use the local address on the route to the API server."""
     about = await client.get("/version")
     if not (version := re.match(r"v\d+\.\d+\.\d+", str(about.get("gitVersion")))):
         raise ApiError(0, f"{target.server} does not report a Kubernetes version")

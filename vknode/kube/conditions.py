@@ -14,7 +14,7 @@ def differs(desired: Object, current: Object) -> bool:
 
 
 def merged(desired: Object, current: Object, now: str) -> Object:
-    """`wanted` as a strategic merge. The transition time moves only with the status."""
+    """`desired` as a strategic merge. The transition time moves only with the status."""
     since = (
         current.get("lastTransitionTime") if current.get("status") == desired["status"] else None
     )

@@ -23,13 +23,13 @@ _LEAST_RECONNECT_INTERVAL = 1
 
 @dataclass
 class Connection:
-    """Separate clients, so that a heartbeat queues behind no write, nor either behind a watch."""
+    """Separate clients, so that heartbeats, other requests and watches never block each other."""
 
     heartbeats: Client
     requests: Client
     watches: Client
     sessions: Client
-    """For users' own streams, where one that times out says nothing about the others."""
+    """For users' logs, exec and attach. A timeout in one does not replace the connections."""
     _reconnected_at: float = -math.inf
 
     def reconnect_throttled(self) -> None:
@@ -66,7 +66,7 @@ async def connect(
                 watches=client(tasks, 4, REQUEST_DEADLINE),
                 sessions=client(tasks, 4, REQUEST_DEADLINE),
             )
-            # A watch on a dead connection only looks quiet. The heartbeat is the first to know.
+            # A watch cannot tell a dead connection from an idle one, but a heartbeat times out.
             connection.heartbeats.on_timeout = connection.reconnect
             connection.sessions.on_timeout = lambda: None
             tasks.start_soon(

@@ -36,7 +36,7 @@ class Credentials:
 
     @property
     def tls(self) -> tuple[bytes, ...]:
-        """When this changes, connections must be made anew."""
+        """When this changes, existing connections must be replaced."""
         return self.ca, self.certificate, self.key
 
     def new_pool(self) -> Any:

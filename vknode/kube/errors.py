@@ -29,7 +29,7 @@ _BEYOND_ITS_NODE = re.compile(
 )
 _HINTS = {
     401: "the API server does not accept these credentials; renew them or check --context",
-    403: "grant this identity that right",
+    403: "grant this identity that permission",
 }
 
 

@@ -1,7 +1,7 @@
 """Recording Events without ever holding up the caller.
 
 Identical Events raise a count. Each object may send a burst of 25, then one per five minutes.
-Events are a courtesy: one that finds the queue full, or fails three times, is dropped. They
+Events are best-effort: one that finds the queue full, or fails three times, is dropped. They
 wait while the client is busy with other writes, and half of the queue is kept for warnings.
 """
 
@@ -84,7 +84,7 @@ class Recorder:
         while True:
             while not self._queue:
                 await queued.wait()
-            while self._client.in_flight > _BUSY_REQUESTS:  # noqa: ASYNC110 (a lull is wanted, not a gap)
+            while self._client.in_flight > _BUSY_REQUESTS:  # noqa: ASYNC110 (lets a whole burst pass)
                 await anyio.sleep(_BUSY_POLL_INTERVAL)
             event = self._queue.popleft()
             for delay in (0, *_RETRY_DELAYS):

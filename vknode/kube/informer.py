@@ -38,7 +38,7 @@ class Informer:
         self._changed = changed
         self._key = key
         self._keep = keep
-        self._version = 0  # how far the watch has come
+        self._version = 0  # the latest resourceVersion from a list or a watch
         self.objects: dict[str, Object] = {}
         self.synced = Broadcast(False)
         self.failures = FailureLog("watch", path=path)
@@ -47,7 +47,7 @@ class Informer:
         await self.synced.wait(0)
 
     def wrote(self, obj: Object) -> None:
-        """Take in the answer to a write, so that nobody acts on the old object meanwhile."""
+        """Store the object that a write returned, so that it is used before the watch brings it."""
         if _version_of(obj) > self._version:
             self._apply(obj, deleted=False)
 
@@ -108,9 +108,7 @@ class Informer:
                 self._changed(key, None)
         elif not current or _version_of(current) < _version_of(obj):
             if current and "spec" in current and current["spec"] == obj.get("spec"):
-                obj["spec"] = current[
-                    "spec"
-                ]  # others hold earlier versions, so one copy serves all
+                obj["spec"] = current["spec"]  # shared between versions, to save memory
             self.objects[key] = _trimmed(obj)
             self._changed(key, obj)
 
@@ -120,7 +118,7 @@ def _version_of(obj: Object) -> int:
 
 
 def _trimmed(obj: Object) -> Object:
-    """Drop what is large, and what list items lack, so that equal objects compare equal."""
+    """Drop managedFields to save memory, and the type fields, which list items do not have."""
     obj["metadata"].pop("managedFields", None)
     obj.pop("kind", None)
     obj.pop("apiVersion", None)

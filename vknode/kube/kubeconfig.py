@@ -114,7 +114,7 @@ def _from_files(paths: list[Path], context: str | None) -> Target:
 
 
 def _with_absolute_paths(entry: Object, kubeconfig: Path) -> Object:
-    """The entry without empty values, and with paths resolved from the file's own folder."""
+    """The entry without empty values, and with paths resolved from the file's own directory."""
     directory = kubeconfig.absolute().parent
     entry = {
         key: str(directory / value) if key in _PATH_KEYS else value

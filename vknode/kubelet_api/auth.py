@@ -1,4 +1,4 @@
-"""Who is calling, and whether they may. The API server decides both; its answers are cached."""
+"""Authenticates and authorizes callers through the API server, and caches its answers."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
 _TOKEN_TTL, _ALLOWED_TTL, _DENIED_TTL = 120, 300, 30
 _CACHE_SIZE = 1024
 _ENTRIES_PER_NODE = 4
-_REVIEWS_AT_ONCE = 4  # so that strangers cannot crowd out the agent's other requests
+_REVIEWS_AT_ONCE = 4  # so that unknown callers cannot starve the agent's other requests
 _WAITING_TOKENS = 64
 
 
@@ -42,7 +42,7 @@ class Authorizer:
 
     def __init__(self, client: Client, nodes: int) -> None:
         self._client = client
-        # Apart, so that strangers cannot push out the answers about those who belong.
+        # Two caches, so that a flood of denied callers cannot evict the allowed ones.
         self._allowed = _ReviewCache(_CACHE_SIZE + _ENTRIES_PER_NODE * nodes)
         self._denied = _ReviewCache(_CACHE_SIZE)
         self._slots = {
@@ -67,7 +67,7 @@ class Authorizer:
     async def authorize(
         self, caller: Object, verb: str, node: str, subresources: Sequence[str]
     ) -> None:
-        """Any one of the node's subresources `parts` will do."""
+        """The caller must be allowed `verb` on at least one of the node's `subresources`."""
         for subresource in subresources:
             what = {"verb": verb, "version": "v1", "resource": "nodes", "name": node}
             spec = caller | {"resourceAttributes": what | {"subresource": subresource}}

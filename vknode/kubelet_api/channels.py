@@ -1,4 +1,4 @@
-"""What SPDY and WebSocket both come down to: byte streams that share one connection.
+"""Byte streams that share one connection, over either SPDY or WebSocket.
 
 Neither has flow control per stream. So the connection stops reading while too much is unread,
 and a sender waits while the connection is congested.
@@ -110,5 +110,5 @@ class Channel(ByteStream):
 
 
 def _cost(piece: bytes) -> int:
-    """With the memory that even the smallest takes."""
+    """The memory that a buffered piece takes, including the overhead of its object."""
     return len(piece) and len(piece) + 64

@@ -61,10 +61,10 @@ async def serve_command(request: web.Request, work: Work, idle_timeout: float) -
                 else:
                     channel.close()
         if channels.keys() == options.names:
-            # kubectl takes an empty status for success. Now not even our sudden death leaves one.
+            # kubectl takes an empty status for success. This space makes it fail if the agent dies.
             await channels["error"].send(b" ")
             await _run(link, channels, options, work, idle_timeout)
-            await link.wait_idle(idle_timeout)  # to hang up first could lose what is on its way
+            await link.wait_idle(idle_timeout)  # closing first could lose data in flight
 
 
 async def _run(

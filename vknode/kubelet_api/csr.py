@@ -1,4 +1,4 @@
-"""A serving certificate from the cluster's own signer. Nothing approves a request by itself."""
+"""A serving certificate from the cluster's own signer. Someone must approve each request."""
 
 import base64
 from collections.abc import Callable, Sequence

@@ -98,7 +98,7 @@ async def _until_reset(data: Channel, copies: TaskGroup) -> None:
 
 
 async def _copy(source: ByteStream, sink: ByteStream) -> bool:
-    """Whether it came to a proper end."""
+    """Copy until the end of `source`. Returns False if either stream broke first."""
     with suppress(*_BROKEN):
         async for piece in source:
             await sink.send(piece)
@@ -108,5 +108,5 @@ async def _copy(source: ByteStream, sink: ByteStream) -> bool:
 
 
 def _port(text: str) -> int:
-    """0 if it is none."""
+    """The port number in `text`, or 0 if it is not one."""
     return int(text) if text.isdecimal() and len(text) <= 5 and int(text) < 65536 else 0

@@ -72,7 +72,7 @@ async def shaped(source: Source, query: LogQuery) -> AsyncGenerator[bytes, None]
 
 
 async def _tail(source: Source, options: LogOptions, lines: int) -> AsyncGenerator[LogChunk, None]:
-    """Count, then read again and skip, so that none of it is held."""
+    """Count the lines, then read again and skip, so that the log is never buffered."""
     for attempts_left in (2, 1, 0):
         count, beginning = await _count_lines(source(replace(options, follow=False)))
         skip, first = max(0, count - lines), True
@@ -101,7 +101,7 @@ async def _count_lines(chunks: AsyncGenerator[LogChunk, None]) -> tuple[int, dat
 
 
 async def send_log(request: web.Request, pieces: AsyncIterator[bytes]) -> web.StreamResponse:
-    """An early error becomes the answer. A later one breaks the connection, so that it shows."""
+    """An error before the headers is the response. A later one aborts the connection."""
     response = web.StreamResponse(headers={"Content-Type": "text/plain"})
 
     async def begin_even_if_quiet() -> None:

@@ -36,13 +36,13 @@ _SHUTDOWN_DEADLINE = 0.3
 class ServerOptions:
     tls: TlsOptions
     addresses: Sequence[str]
-    """Those that the nodes advertise."""
+    """The IP addresses that the nodes advertise."""
     idle_timeout: float
 
 
 @contextmanager
 def bind(hosts: Sequence[str], port: int) -> Iterator[tuple[list[socket.socket], int]]:
-    """Listening sockets, and their port. A host that is not this machine's is passed over."""
+    """Listening sockets, and their port. A host that is not this machine's is skipped."""
     with ExitStack() as stack:
         sockets = []
         for host in hosts:

@@ -30,7 +30,7 @@ class Spdy(Link, asyncio.Protocol):
         self._paused = False
         self._writable = asyncio.Event()
         self._writable.set()
-        # As many as there may be streams.
+        # STREAM_LIMIT bounds this queue.
         self._arrivals, self.arrivals = anyio.create_memory_object_stream[
             tuple[dict[str, str], Channel]
         ](math.inf)
@@ -42,7 +42,7 @@ class Spdy(Link, asyncio.Protocol):
         await anyio.lowlevel.checkpoint()
 
     async def ping(self) -> None:
-        self._send(frames.ping_frame(2))  # a server's are even
+        self._send(frames.ping_frame(2))  # a server's ping IDs are even
 
     def throttle(self, paused: bool) -> None:
         if paused != self._paused and not self._transport.is_closing():

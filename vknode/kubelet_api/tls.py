@@ -1,4 +1,4 @@
-"""The server's certificate and its clients' authority, both of which can change while it runs."""
+"""The server's certificate and the client CA, both of which can change while it runs."""
 
 import ssl
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ class TlsOptions:
 
 
 class Tls:
-    """Each handshake is handed to the latest context, so that nothing old lingers in one."""
+    """A change builds a new SSL context, since one cannot drop a CA. Handshakes use the latest."""
 
     def __init__(self, options: TlsOptions, node: str, addresses: Sequence[str]) -> None:
         self._options = options

@@ -34,7 +34,7 @@ class WebSocket(Link):
         self._paused.set(paused)
 
     async def read(self) -> None:
-        """Until the client leaves."""
+        """Deliver messages to their channels until the client disconnects."""
         async for message in self._socket:
             if message.type is WSMsgType.ERROR:
                 return

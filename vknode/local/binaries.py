@@ -17,10 +17,10 @@ PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler
 
 
 def find_binaries(version: str | None = None, bin_dir: Path | None = None) -> Path:
-    """A folder that holds all of PROGRAMS."""
+    """A directory that holds all of PROGRAMS."""
     if bin_dir:
         if missing := [name for name in PROGRAMS if not shutil.which(name, path=bin_dir)]:
-            raise ConfigError(f"--bin-dir {bin_dir}: it lacks {', '.join(missing)}")
+            raise ConfigError(f"--bin-dir {bin_dir}: it is missing {', '.join(missing)}")
         return bin_dir.absolute()
 
     version = (version or DEFAULT_VERSION).lower().removeprefix("v")
@@ -40,14 +40,14 @@ def find_binaries(version: str | None = None, bin_dir: Path | None = None) -> Pa
     except OSError as error:
         raise FatalError(
             f"cannot fetch Kubernetes {version} from conda-forge: {error}\n"
-            "Check the network and --kubernetes-version, or use --bin-dir with a folder of "
+            "Check the network and --kubernetes-version, or use --bin-dir with a directory of "
             + ", ".join(PROGRAMS)
         ) from error
     return prefix / "bin"
 
 
 def _fetch_once(version: str, prefix: Path) -> None:
-    """The prefix appears only when it is whole. Another process may be fetching it too."""
+    """`prefix` appears only when it is complete. Another process may be fetching it too."""
     cache, partial = prefix.parent, prefix.parent / "partial"
     specs = [f"kubernetes-server {version}.*", f"kubernetes-client {version}.*", "etcd"]
     cache.mkdir(parents=True, exist_ok=True)

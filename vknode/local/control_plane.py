@@ -1,4 +1,4 @@
-"""Real etcd, API server, controller manager and scheduler, on loopback, in a temporary folder."""
+"""etcd, API server, controller manager and scheduler, on loopback, in a temporary directory."""
 
 import base64
 import http.client
@@ -38,7 +38,7 @@ class ControlPlane:
     """
 
     bin_dir: Path
-    """The folder that holds `kubectl`."""
+    """The directory that holds `kubectl`."""
 
     def __init__(
         self, *, kubernetes_version: str | None = None, bin_dir: Path | None = None

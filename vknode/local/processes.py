@@ -1,4 +1,4 @@
-"""Child processes and a temporary folder that do not outlive us, even if we are killed."""
+"""Child processes and a temporary directory that do not outlive us, even if we are killed."""
 
 import subprocess
 import tempfile
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vknode.errors import FatalError
 
-# Each line on its input lists the live children. The input ends when we do, however that happens.
+# Each line of its input lists the live children. The input ends when this process exits or dies.
 _CLEAN_UP_SCRIPT = """
 while read -r line; do pids=$line; done
 [ -z "$pids" ] || { kill -9 $pids; sleep 0.2; }

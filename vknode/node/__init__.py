@@ -1,1 +1,1 @@
-"""Keeping a Node right: its lease, its ping and its status."""
+"""Manages a Node: its lease, its ping and its status."""

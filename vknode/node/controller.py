@@ -101,7 +101,7 @@ class NodeController:
             tasks.start_soon(supervise, "lease", self.lease.run)
 
     def observe(self, node: Object | None) -> None:
-        """Pass on the Node as the server has it, unless it is somebody else's."""
+        """Publish the current Node to this node's tasks. Raises FatalError if it is not ours."""
         if node:
             check_ownership(node, self._shared.options, known=uid_of(node) == self._uid.value)
         self._node.set(node)
@@ -111,7 +111,7 @@ class NodeController:
         self._hints.notify()
 
     def problem(self) -> str:
-        """Why the node is not in service, or nothing."""
+        """Why the node is not in service, or an empty string."""
         if not (node := self._node.value):
             return self._status.failures.cause or "not registered yet"
         if self.lease and not self.lease.healthy.value:
@@ -125,7 +125,7 @@ class NodeController:
 
 
 def check_ownership(node: Object, options: NodeOptions, *, known: bool = False) -> None:
-    """If the annotation is stripped from a Node that is `known` to be ours, we put it back."""
+    """Raise FatalError for another's Node. A `known` one is ours even without its annotation."""
     owner = annotations_of(node).get(PROVIDER_ANNOTATION, options.provider if known else None)
     if owner != options.provider and not options.adopt:
         whose = f"belongs to provider {owner!r}" if owner else "was not created by vknode"

@@ -53,9 +53,9 @@ class DesiredNode:
     taints: list[Object]
     provider_id: str
     described: bool
-    """If not, this is a placeholder: fit for a new Node, but no reason to change an old one."""
+    """If False, these are defaults: used to create a Node, but never to update one."""
     ready_is_known: bool
-    """If not, an existing Ready condition stands."""
+    """If False, an existing Ready condition is left as it is."""
 
 
 def desired_node(

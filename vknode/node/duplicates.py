@@ -37,7 +37,7 @@ class DuplicateAgentDetector:
         del self._known_renewals[:-1]
 
     def inspect(self, lease: Object) -> None:
-        """Look at a lease that was read. Raise on an earlier agent's second renewal."""
+        """Check a lease that was read. Raises FatalError on an earlier agent's second renewal."""
         spec = lease.get("spec", {})
         if spec.get("renewTime") in self._known_renewals:
             return

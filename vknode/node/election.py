@@ -1,4 +1,4 @@
-"""Electing one of several agents to stand behind a node.
+"""Electing one of several agents to manage a node.
 
 A lease has expired when we have not seen it change for its duration, by our own monotonic clock;
 the times written in it are never compared. The leader gives up earlier than that, at its renew
@@ -101,7 +101,7 @@ class Election:
                 await self._release()
 
     def _observe(self, lease: Object | None) -> None:
-        # The holder of a lease that was deleted leads on, so its time still has to run out.
+        # The holder of a deleted lease still leads, so its duration must still run out.
         if lease and lease.get("spec", {}) != self._observed.value:
             if holder_of(lease) not in ("", self._identity, self._holder):
                 log.info("election.standing_by", leader=holder_of(lease))
@@ -142,7 +142,7 @@ class Election:
         term.cancel()
 
     async def _try_acquire_or_renew(self, cached: Object | None) -> Object | None:
-        """Write ourselves into the lease, if it is ours or free. None if that did not happen."""
+        """Write our identity into the lease if it is ours or free. Returns None on failure."""
         with anyio.move_on_after(self._timing.renew_deadline / 3):  # leaves time for another try
             try:
                 if cached:

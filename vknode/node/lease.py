@@ -36,7 +36,7 @@ def next_lease(
     """`base` renewed, or a new lease. It is owned by the Node as it is now, if that is known."""
     base = base or {"metadata": {"name": name}}
     metadata = dict(base["metadata"])
-    if "managedFields" in metadata:  # once they are cleared, the server stops working them out
+    if "managedFields" in metadata:  # once they are cleared, the server stops tracking them
         metadata["managedFields"] = [{}]
     if node_uid:
         owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node_uid}

@@ -66,7 +66,7 @@ class Nodes:
         provider.on_node_changed = self._describe_again
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        """Counts as started once the Nodes are known to be ours or absent. No write comes first."""
+        """Reports started once every Node is known to be ours or absent, before any write."""
         timing = self._shared.timing
         if timing.heartbeat_interval > _SAFE_HEARTBEAT_INTERVAL:
             log.warning(

@@ -1,4 +1,4 @@
-"""The write that turns the Node as it is into the Node as we want it. No I/O.
+"""The patch that turns the current Node into the desired one. No I/O.
 
 The annotation `vknode/managed` lists the keys that we have set. That is how a later run tells a
 key that it should remove from one that belongs to another writer.
@@ -43,7 +43,7 @@ def status_patch(
 ) -> Object | None:
     """A strategic merge for `nodes/status`, or None if nothing differs and no heartbeat is due.
 
-    Unless the lease is `reachable`, an Unknown stands: the node controller would only set it again.
+    While the lease is failing, Ready=Unknown is left alone: the node controller would set it again.
     """
     current, managed = conditions_of(node), _managed(node)
     if desired.described:
@@ -135,7 +135,7 @@ def _annotations(desired: DesiredNode) -> dict[str, str]:
 
 
 def _managed(node: Object) -> dict[str, list[str]]:
-    """The keys that we set earlier. If the record is missing or spoilt, we remove nothing."""
+    """The keys that we set earlier. If the record is missing or malformed, we remove nothing."""
     try:
         record = json.loads(annotations_of(node)[MANAGED_ANNOTATION])
         return {kind: list(map(str, record[kind])) for kind in _MANAGED}

@@ -17,7 +17,7 @@ async def ping_forever(
     threshold: int,
     result: Broadcast[PingResult],
 ) -> None:
-    """Call `ping`, which must come with its own deadline, and publish the verdict."""
+    """Call `ping`, which must come with its own deadline, and publish the result."""
     in_a_row, failures = 0, FailureLog("provider.ping")
     while True:
         started = anyio.current_time()

@@ -1,4 +1,4 @@
-"""A node's place among the others of its agent."""
+"""When in each interval a node renews, so that a fleet's renewals are spread out."""
 
 import math
 import random
@@ -9,21 +9,24 @@ from vknode.telemetry.failures import Throttled
 
 @dataclass(frozen=True, slots=True)
 class RenewalSchedule:
-    """The default is that of a node that is alone."""
+    """The defaults are for an agent with a single node."""
 
     phase: float | None = None
-    """Where in each interval its turn comes, from 0 to 1, so that a fleet's turns are spread."""
+    """The node's offset within each interval, from 0 to 1."""
     log: Throttled | None = None
 
     def next_turn(self, last: float, interval: float, slack: float = math.inf) -> float:
-        """An interval after `last`; to fall into step, at most half one or `slack` more."""
+        """An interval after `last`, moved to the node's phase.
+
+        That makes it later by at most half an interval or `slack`, whichever is less.
+        """
         if self.phase is None:
             return last + interval
         earliest = last + min(interval / 2, slack)
         return (math.ceil(earliest / interval - self.phase) + self.phase) * interval
 
     def jittered(self, interval: float) -> float:
-        """Lone nodes keep apart by chance."""
+        """A single node has no phase, so jitter spreads the renewals of many agents."""
         return interval * random.uniform(1, 1.04) if self.phase is None else interval
 
 

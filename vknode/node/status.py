@@ -1,4 +1,4 @@
-"""Keeping the Node object as we want it: registering it, repairing it, and reporting on it."""
+"""Registers the Node, writes its status, and repairs outside changes to our fields."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ from vknode.values import timestamp
 log = structlog.get_logger()
 
 NODES = "/api/v1/nodes"
-_LEAST_WRITE_INTERVAL = 0.5  # bounds a tug of war with another writer
+_LEAST_WRITE_INTERVAL = 0.5  # limits the rate if another writer keeps undoing ours
 _PROVIDER_WAIT = 1
 
 
@@ -62,23 +62,21 @@ class StatusWriter:
 
     async def run(self) -> None:
         inputs, backoff = self._inputs, Backoff(_LEAST_WRITE_INTERVAL, min(7, self._interval))
-        # What a prompt provider says should be on the Node from its creation, which saves a write.
+        # Waiting briefly for the provider lets the Node be created complete, which saves a write.
         if isinstance(inputs.description.value, Undescribed):
             await Changes(inputs.description).wait(_PROVIDER_WAIT)
         if inputs.ping.value.healthy is None and not inputs.node.value:
             await Changes(inputs.ping).wait(_PROVIDER_WAIT)
         changes = Changes(inputs.node, inputs.description, inputs.ping, inputs.lease_healthy)
         due = anyio.current_time()
-        if (
-            self._schedule.phase is not None
-        ):  # a fleet that restarts does not write every Node at once
+        if self._schedule.phase is not None:  # a restarted fleet must not write every Node at once
             due = self._schedule.next_turn(due, self._interval, slack=0)
         while True:
             started = anyio.current_time()
             try:
                 wrote = await self._sync(heartbeat=started >= due)
             except ApiError as error:
-                if not isinstance(error, Conflict):  # then the watch is about to bring the news
+                if not isinstance(error, Conflict):  # the watch will bring the newer Node
                     self.failures.failed(str(error))
                 await anyio.sleep(backoff.delay())
                 continue
@@ -108,7 +106,7 @@ class StatusWriter:
         return await self._set_provider_id(node, desired) or bool(patch)
 
     async def _set_provider_id(self, node: Object, desired: DesiredNode) -> bool:
-        """It can be set only once, and not through the status."""
+        """`spec.providerID` can be set only once, and not through the status."""
         if not desired.provider_id or node["spec"].get("providerID"):
             return False
         patch = {"metadata": {"uid": uid_of(node)}, "spec": {"providerID": desired.provider_id}}
@@ -121,7 +119,7 @@ class StatusWriter:
         if after.get("status") == before.get("status") or after["reason"] == "ProviderStarting":
             return
         if not old and self._schedule.phase is not None:
-            return  # a fleet is born without thousands of Events
+            return  # registering a fleet would record thousands of Events
         # `kubectl describe node` looks for Events whose UID is the node's name.
         subject = Subject("Node", "", self._name, uid=self._name, node=self._name)
         if after["status"] == "True":

@@ -39,7 +39,7 @@ class Settings(BaseSettings):
 
     node_name: types.ObjectName = setting("vknode", "The name of the Node.")
     nodes: Annotated[int, Field(gt=0, le=100_000)] | None = setting(
-        None, "Stand behind this many nodes, named NAME-0, NAME-1 and so on. Unset: one, NAME."
+        None, "Manage this many nodes, named NAME-0, NAME-1 and so on. Unset: one, NAME."
     )
     node_ip: types.NodeIPs = setting(
         (), "The Node's addresses, one per family. Unset: the one that reaches the API server."
@@ -110,7 +110,7 @@ class Settings(BaseSettings):
         False, "Ask the cluster for that certificate, and renew it. Each request needs approval."
     )
     client_ca_file: UserPath | None = setting(
-        None, "The authority of that port's clients. Unset: the cluster's."
+        None, "The CA of that port's clients. Unset: the cluster's."
     )
     stream_idle_timeout: Interval = setting(
         "4h", "How long an exec, attach or port-forward may pass no data."

@@ -12,7 +12,7 @@ _BURST = 10
 
 
 class Throttled:
-    """A log for many nodes that say the same. Past ten a minute, an event's lines are debug."""
+    """A logger for a fleet. Beyond ten lines a minute, an event is logged at debug level."""
 
     def __init__(self) -> None:
         self._times: defaultdict[str, deque[float]] = defaultdict(partial(deque, maxlen=_BURST))

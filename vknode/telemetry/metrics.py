@@ -63,7 +63,7 @@ PODS = Gauge(
 )
 LEADER = Gauge(
     "vknode_leader",
-    "1 while this agent stands behind its nodes, and 0 while it stands by.",
+    "1 while this agent manages its nodes, and 0 while it stands by.",
     registry=REGISTRY,
 )
 TASKS = Gauge(

@@ -20,7 +20,7 @@ class Conformance:
     wrong. It needs no cluster, but really starts runs in the back end, and removes them.
 
     Every test also fails if the event loop is blocked. Those of optional methods that the
-    provider lacks are skipped, with that reason.
+    provider does not implement are skipped, with that reason.
     """
 
     provider: type[BaseProvider]
@@ -31,7 +31,7 @@ class Conformance:
     server_command: str = "httpd -f -p {port}"
     """A shell command that serves HTTP, for the test of `port_forward`."""
     runs_commands: bool = True
-    """False for a provider that only pretends, whose output and exit codes mean nothing."""
+    """False for a provider that only simulates, whose output and exit codes mean nothing."""
     timeout: float = 60
     """How many seconds any one step may take."""
 

@@ -11,7 +11,7 @@ from vknode.local.control_plane import ControlPlane
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("vknode")
     group.addoption("--kubernetes-version", help="the version of the control_plane fixture")
-    group.addoption("--kubernetes-bin-dir", type=Path, help="a folder with its programs")
+    group.addoption("--kubernetes-bin-dir", type=Path, help="a directory with its programs")
 
 
 @pytest.fixture(scope="session")

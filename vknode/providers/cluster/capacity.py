@@ -13,9 +13,9 @@ Amounts: TypeAlias = Counter[str]
 
 
 class Capacity:
-    """Each method that takes news returns whether it matters.
+    """`update_node` and `update_pod` return whether the free capacity may have changed.
 
-    Tell it only of other people's pods: the scheduler here subtracts ours itself.
+    Pass only pods that are not ours: the local scheduler subtracts ours itself.
     """
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ class ClusterConfig(BaseModel):
     @model_validator(mode="after")
     def _names_a_cluster(self) -> Self:
         try:
-            self.context = self.target().context  # whatever becomes the current one later
+            self.context = self.target().context  # pinned, in case current-context changes
         except ConfigError as error:
             raise ValueError(str(error).removeprefix("--")) from None
         return self

@@ -69,7 +69,7 @@ def _containers(pod: Object, deleted_by: DeletedBy | None) -> dict[str, Present]
 
 
 def _interrupted(state: Present) -> Present:
-    """An exit with 0 on being told to stop is no success."""
+    """A container that exits 0 because others deleted its pod has not succeeded."""
     if isinstance(state, Ended) and state.exit_code == 0:
         return replace(state, exit_code=None, reason="", message="deleted in the remote cluster")
     return state

@@ -44,7 +44,7 @@ class Mirror:
         ready: Callable[[], bool],
         record_warning: Callable[[str, str], None],
     ) -> None:
-        """Nothing is done until `ready`. `complain` gets a user's key and a problem."""
+        """Nothing is done until `ready`. `record_warning` gets a run's key and a message."""
         self._client = connection.requests
         self._label = label
         self._ready = ready
@@ -72,7 +72,7 @@ class Mirror:
         await self._controller.run(self._reconcile)
 
     def use(self, user: str, copies: set[Copy]) -> None:
-        """Say which copies a user needs, which keeps them as they are."""
+        """Record which copies a run uses, so that they are not deleted."""
         before = self._used.pop(user, set())
         if copies:
             self._used[user] = copies
@@ -86,7 +86,7 @@ class Mirror:
                 self._controller.queue.add(copy)
 
     def set_desired(self, user: str, contents: Mapping[Copy, Data | None]) -> None:
-        """As `use`, with what each should hold. None means that it should not exist."""
+        """Like `use`, with each copy's desired data. None means that it must not exist."""
         self.use(user, set(contents))
         for copy, data in contents.items():
             self._bodies[copy] = None if data is None else copy.kind.body(data)
@@ -94,9 +94,9 @@ class Mirror:
             self._controller.queue.add(copy)
 
     async def wait_mirrored(self, user: str) -> None:
-        """Wait until a user's copies are as wanted. Raises RetryLater or ApiError."""
+        """Wait until a run's copies are in sync. Raises RetryLater or ApiError."""
         for copy in [used for used in self._used.get(user, ()) if not self._bodies.get(used)]:
-            await self._check_ours(copy)  # an optional object must not turn out to be another's
+            await self._check_ours(copy)  # or an optional reference could read a foreign object
         progress = Changes(self._progress)
         with anyio.move_on_after(_MIRROR_TIMEOUT):
             while pending := [c for c in self._used.get(user, ()) if not self._in_sync(c)]:
@@ -124,7 +124,7 @@ class Mirror:
 
     def _in_sync(self, copy: Copy) -> bool:
         if copy in self._users and copy not in self._bodies:
-            return True  # since our restart, nobody has said what it should hold
+            return True  # its desired data has not been set since the agent restarted
         current, body = self._current(copy), self._bodies.get(copy)
         if current is None or body is None:
             return current is body

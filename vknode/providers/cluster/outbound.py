@@ -19,14 +19,14 @@ _LOCAL_FIELDS = (
     *("ephemeralContainers", "subdomain", "tolerations"),
 )
 _REMOTE_FIELD_PATHS = ("status.podIP", "status.podIPs", "status.hostIP", "status.hostIPs")
-# Each cluster puts its own under the first name.
+# Every cluster publishes its own kube-root-ca.crt, so the copy needs another name.
 _RENAMED = {"kube-root-ca.crt": "vknode-root-ca.crt"}
 
 
 def remote_pod(
     pod: Pod, key: str, namespace: str, label: tuple[str, str], variables: Mapping[str, str]
 ) -> tuple[Object, dict[Copy, Data | None]]:
-    """It is named by `key`, as is the Secret with the files that only this cluster can give."""
+    """The pod is named `key`, as is the Secret that carries its tokens and downward API files."""
     metadata = pod.manifest["metadata"]
     spec = {k: deepcopy(v) for k, v in pod.manifest["spec"].items() if k not in _LOCAL_FIELDS}
     spec |= {"automountServiceAccountToken": False, "enableServiceLinks": False}

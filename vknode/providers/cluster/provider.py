@@ -116,9 +116,9 @@ class ClusterProvider(Provider):
     async def stop(self, run: Run, grace: float) -> State:
         if (current := await self._find(run)) and not is_terminal(
             current
-        ):  # else it stays, for its log
+        ):  # an ended pod is kept for its log
             self._remote.deleted_by.setdefault(run.key, DeletedBy.US)
-            with suppress(NotFound):  # never with no grace, which would not wait for its end
+            with suppress(NotFound):  # a grace of 0 would remove it before it has ended
                 await self._client.delete(
                     path_of(current), uid_of(current), max(1, math.ceil(grace))
                 )
@@ -126,7 +126,7 @@ class ClusterProvider(Provider):
 
     async def remove(self, run: Run) -> None:
         if current := await self._find(run):
-            with suppress(NotFound, Conflict):  # one that has ended goes at once all the same
+            with suppress(NotFound, Conflict):  # an ended pod is removed at once despite the grace
                 await self._client.delete(path_of(current), uid_of(current), 1)
         self._remote.forget(run.key)
 
@@ -153,7 +153,7 @@ class ClusterProvider(Provider):
         return state_of(current, clock.now(), deleted_by=deleted_by, with_addresses=addresses)
 
     async def _find(self, run: Run) -> Object | None:
-        """A watch may lag behind, so only the server's own word shows that a pod is gone."""
+        """A watch may lag behind, so a pod counts as gone only when a GET confirms it."""
         if current := self._remote.pods.get(run.key):
             return current
         current = await self._client.find(self._path(run)) if run.handle or run.manifest else None
@@ -183,7 +183,7 @@ class ClusterProvider(Provider):
             raise ApiError(409, f"its namespace {name} is not ours: {hint}")
 
     def _mirror(self, run: Run, pod: Pod) -> Object:
-        """Have the pod's objects copied, and return what it should be there."""
+        """Start mirroring the pod's ConfigMaps and Secrets, and return the desired remote pod."""
         variables = {}
         if api_server := self._config.api_server:
             variables["KUBERNETES_SERVICE_HOST"] = str(api_server.host).strip("[]")

@@ -20,10 +20,10 @@ class Remote:
     def __init__(self, connection: Connection, context: Context) -> None:
         self._context = context
         self._keys: dict[str, str] = {}  # of our pods, by namespace and name
-        self._forgotten: set[str] = set()  # though the watch still has them
+        self._forgotten: set[str] = set()  # removed, but still in the informer
         self.label = OWNER_LABEL, node_prefix(context.owner, context.node_names[0])
         self.pods: dict[str, Object] = {}
-        """Ours, by key. One that has ended stays until it is forgotten, even if it is deleted."""
+        """Our pods by key. An ended one stays until it is forgotten, even if it is deleted."""
         self.deleted_by: dict[str, DeletedBy] = {}
         self.capacity = Capacity()
         self.mirror = Mirror(connection, self.label, self._synced, self._record_warning)

@@ -1,4 +1,4 @@
-"""Containers on a Docker engine. Each is named by its run's key; a pod's own holds the network."""
+"""Containers on a Docker engine. Each is named by its run's key. A sandbox holds the network."""
 
 import json
 import os
@@ -208,12 +208,12 @@ class DockerProvider(ContainerRuntime):
     async def _signal(self, name: str, signal: str) -> None:
         try:
             await self._engine.call("POST", f"/containers/{name}/kill", signal=signal)
-        except EngineError:  # which is the answer for one that has just ended
+        except EngineError:  # also raised for a container that has just ended
             if isinstance(_state(await self._inspect(name)), Running):
                 raise
 
     async def _watch_exits(self) -> None:
-        """Polling covers whatever this misses."""
+        """Ask for a container to be observed when it exits. Polling covers missed events."""
         filters = json.dumps(self._filters | {"type": ["container"], "event": ["die"]})
         while True:
             with suppress(EngineError, OSError, ValueError):
@@ -224,7 +224,7 @@ class DockerProvider(ContainerRuntime):
 
 
 def _state(info: Any) -> State:
-    """One that was created but never started does not count, and is started by the next `start`."""
+    """A container that was created but never started is Gone. The next `start` starts it."""
     if not info or (state := info["State"])["Status"] in _UNSTARTED:
         return Gone()
     began = datetime.fromisoformat(state["StartedAt"])

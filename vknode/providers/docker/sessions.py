@@ -98,7 +98,7 @@ async def _relay(
 
 
 async def _kill(engine: Engine, path: str) -> None:
-    """The API cannot end an exec. We can, if its PID is seen to be in that container."""
+    """The API cannot end an exec, so kill its PID if that is in the container's cgroup."""
     with suppress(EngineError, OSError, psutil.Error):
         info = await engine.call("GET", f"{path}/json")
         if info["Running"] and info["Pid"]:

@@ -1,4 +1,4 @@
-"""Unique pretend addresses."""
+"""Unique simulated addresses."""
 
 from ipaddress import IPv4Network, IPv6Network
 

@@ -1,4 +1,4 @@
-"""What a mock container pretends to do, from its pod's annotations."""
+"""What a mock container simulates, from its pod's annotations."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class Script:
 
     @classmethod
     def of(cls, pod: Mapping[str, Any], container: str) -> "Script":
-        """The annotations steer main containers. Init containers succeed, and sidecars stay."""
+        """Annotations apply to main containers. Init containers succeed; sidecars keep running."""
         metadata = pod["metadata"]
         for init in pod["spec"].get("initContainers", ()):
             if init["name"] == container:

@@ -1,4 +1,4 @@
-"""Pretend usage: a little for each running container, and a little for the node itself."""
+"""Simulated usage: a little for each running container, and a little for the node itself."""
 
 from collections.abc import Sequence
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""One container as the agent sees it: a folder, and the shim that listens in it."""
+"""One container as the agent sees it: a directory, and the shim that listens in it."""
 
 import json
 import os
@@ -34,7 +34,7 @@ class Container:
         self.directory = directory
 
     async def launch(self, config: dict[str, Any]) -> None:
-        """The socket listens before the shim exists, so there is no moment of doubt."""
+        """The socket listens before the shim starts, so a starting container counts as alive."""
         with socket.socket(socket.AF_UNIX) as listener:
             with self._address() as address:
                 await anyio.Path(address).unlink(missing_ok=True)
@@ -82,7 +82,7 @@ class Container:
         except ConnectionRefusedError:
             return False
         except BlockingIOError:
-            pass  # it has many callers
+            pass  # its backlog is full, so it is listening
         return True
 
     def connect(self) -> socket.socket:
@@ -122,7 +122,7 @@ class Container:
             raise ProcessLookupError("the container is not running") from error
 
     def usage(self) -> Usage | None:
-        """Of every process under the shim, and of those that have ended. This blocks."""
+        """The usage of the shim's descendants, including those that have ended. This blocks."""
         with suppress(KeyError, psutil.Error):
             parent = psutil.Process(self._status()["shim"])
             cpu, memory = sum(parent.cpu_times()[2:4]), 0
@@ -141,7 +141,7 @@ class Container:
 
     @contextmanager
     def _address(self) -> Iterator[str]:
-        """A short way to the socket, whose real path is longer than an address may be."""
+        """A short path to the socket, whose real path is too long for a socket address."""
         with tempfile.TemporaryDirectory() as short:
             Path(short, "c").symlink_to(self.directory)
             yield f"{short}/c/control"

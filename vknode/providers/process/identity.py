@@ -14,7 +14,7 @@ class Identity:
 
     @classmethod
     def of(cls, pod: Mapping[str, Any], container: Mapping[str, Any]) -> "Identity | None":
-        """Who a container asks to be, unless the agent is that already."""
+        """The identity that a container asks for, or None if it is the agent's own."""
         security = security_context(pod, container)
         uid = security.get("runAsUser", os.geteuid())
         gid = security.get("runAsGroup", os.getegid() if uid == os.geteuid() else uid)

@@ -36,7 +36,7 @@ class Pipe:
                 return data
 
     async def copy_to(self, sink: ByteSendStream, ended: anyio.Event) -> None:
-        """Until the end of the pipe. A daemon may hold it open, so `ended` and empty will do."""
+        """Copy until EOF, or until `ended` is set and the pipe is empty: a daemon may hold it."""
 
         async def interrupt(scope: anyio.CancelScope) -> None:
             await ended.wait()

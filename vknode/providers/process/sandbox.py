@@ -1,6 +1,6 @@
 """The arguments with which bubblewrap shows the host's files, plus a container's mounts.
 
-A mount point cannot be made on the host. So a folder that lacks one is replaced by an empty one,
+A mount point cannot be made on the host. So a directory that needs one is replaced by an empty one,
 into which its children are bound one by one.
 """
 
@@ -22,7 +22,7 @@ _NOT_BOUND = re.compile(
 def sandbox_arguments(
     mounts: Sequence[Mount], cwd: str, scratch: Path, *, read_only: bool
 ) -> list[str]:
-    """`scratch` is a folder of the container's own. This blocks."""
+    """`scratch` is a directory of the container's own. This blocks."""
     targets = _targets(mounts)
     outermost = [path for path in targets if not any(parent in targets for parent in path.parents)]
     rebuilt = {Path("/"), _DEVICES} | {
@@ -30,7 +30,7 @@ def sandbox_arguments(
         for path in outermost
         if not os.path.lexists(path)
     }
-    # A write to a replaced folder never reaches the host, which only suits the likes of /tmp.
+    # Writes to a replaced directory never reach the host, so only those like /tmp allow them.
     temporary = {path for path in rebuilt if not read_only and path.stat().st_mode & stat.S_ISVTX}
     arguments: list[str] = []
     for at, directory in enumerate(sorted(rebuilt)):

@@ -1,6 +1,6 @@
 """The parent of one container's processes. It outlives the agent, and needs only Python itself.
 
-It is run in the container's folder, with its orders on standard input and the number of a
+It is run in the container's directory, with its config on standard input and the number of a
 listening socket as its argument. It writes the log and `status.json`, and serves one request per
 connection. Only it signals the container, and only processes that it has not yet reaped, so no
 reused PID is ever hit. Running shims meet later agents, so none of this may change.
@@ -36,7 +36,7 @@ _PIECE = 64 * 1024
 
 
 class Job:
-    """A command in a process group of its own. `ends` are ours of its input and its outputs."""
+    """A command in a process group of its own. `ends` are our ends of its input and outputs."""
 
     def __init__(self, config: dict[str, Any], command: Sequence[str], tty: bool) -> None:
         if tty:
@@ -46,7 +46,7 @@ class Job:
             (stdin, feed), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
             self.ends, theirs = [feed, out, err], [stdin, stdout, stderr]
         self._sandboxed = bool(sandbox := config["sandbox"])
-        # The terminal must be the command's: bubblewrap would die of a Ctrl-C that was its.
+        # The command must own the terminal: if bubblewrap did, Ctrl-C would kill bubblewrap.
         lead = [config["setsid"], "--ctty"] if tty and sandbox else []
         take_terminal = partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0)
         try:
@@ -70,7 +70,7 @@ class Job:
             _close(theirs)
 
     def signal(self, number: int) -> None:
-        """A kill goes to the whole group. bubblewrap passes nothing on, so its child is meant."""
+        """SIGKILL goes to the whole group. bubblewrap forwards no signal, so its child gets it."""
         if self.process.returncode is None:
             inner = _children(self.process.pid) if self._sandboxed else []
             for pid in inner or [self.process.pid]:
@@ -123,7 +123,7 @@ class Shim:
             self._on(end, partial(self._copy, stream, end))
 
     def run(self) -> int:
-        """Serve until the main process ends, or our folder is removed. Returns its exit code."""
+        """Serve until the main process ends, or our directory is removed. Returns its exit code."""
         wake, waker = socket.socketpair()
         waker.setblocking(False)
         signal.set_wakeup_fd(waker.fileno())
@@ -181,7 +181,7 @@ class Shim:
                 peer.send(bytes([code]))
 
     def _kill_all(self) -> None:
-        """Orphans become our children, whatever group they fled to, so this reaches them all."""
+        """Orphans become our children, whatever their process group, so this reaches them all."""
         if sys.platform != "linux":
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
