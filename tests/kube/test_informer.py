@@ -4,13 +4,17 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
+from tests.support.api import audit
+from tests.support.waiting import until
+from vknode.kube import client
 from vknode.kube import informer as informer_module
 from vknode.kube.connection import connect
-from vknode.kube.errors import ApiError
+from vknode.kube.errors import ApiError, WatchBroken
 from vknode.kube.informer import Informer
 from vknode.kube.kubeconfig import find_target
 
 MAPS = "/api/v1/namespaces/default/configmaps"
+BROKEN, REFUSED = WatchBroken(0, "the watch broke off"), ApiError(0, "refused")
 
 
 def item(name, version):
@@ -32,7 +36,7 @@ class Script:
         return step
 
     async def get(self, path, query):
-        version, items = await self._next("list")
+        version, items = await self._next("version" if query["limit"] == 1 else "list")
         return {"metadata": {"resourceVersion": str(version)}, "items": items}
 
     @asynccontextmanager
@@ -40,8 +44,10 @@ class Script:
         events = await self._next(f"watch {query['resourceVersion']}")
 
         async def stream():
-            for kind, obj in events:
-                yield {"type": kind, "object": obj}
+            for event in events:
+                if isinstance(event, Exception):
+                    raise event
+                yield {"type": event[0], "object": event[1]}
 
         yield stream()
 
@@ -67,10 +73,32 @@ async def test_a_410_leads_to_a_new_list_that_reports_only_the_differences():
 
 
 async def test_a_broken_watch_resumes_from_the_last_bookmark_and_loses_nothing():
-    script = Script((3, [item("a", 1)]), [("BOOKMARK", item("", 7))], ApiError(0, "refused"))
+    script = Script((3, [item("a", 1)]), [("BOOKMARK", item("", 7)), BROKEN], (7, []))
     informer, _ = await played(script)
-    assert script.asked == ["list", "watch 3", "watch 7", "watch 7"]
+    assert script.asked == ["list", "watch 3", "version", "watch 7"]
     assert list(informer.objects) == ["a"]
+
+
+async def test_a_watch_that_ends_is_reopened_with_no_other_request():
+    script = Script((3, []), [("BOOKMARK", item("", 7))], [])
+    await played(script)
+    assert script.asked == ["list", "watch 3", "watch 7", "watch 7"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "asked"),
+    [
+        pytest.param([[], REFUSED], "watch 90", id="a watch cannot be opened"),
+        pytest.param([[BROKEN], REFUSED], "version", id="the server is away"),
+        pytest.param([[BROKEN], (5, [])], "version", id="its versions have gone back"),
+    ],
+)
+async def test_a_new_list_brings_in_older_objects(steps, asked):
+    restored = (5, [item("a", 2)]), [("ADDED", item("b", 6))]
+    script = Script((90, [item("a", 80), item("lost", 85)]), *steps, *restored)
+    informer, _ = await played(script)
+    assert script.asked == ["list", "watch 90", asked, "list", "watch 5", "watch 6"]
+    assert informer.objects == {"a": item("a", 2), "b": item("b", 6)}
 
 
 async def test_the_answer_to_a_write_counts_only_if_it_is_ahead_of_the_watch():
@@ -110,3 +138,22 @@ async def test_pages_and_very_large_objects_come_through_from_a_real_server(
             await arrived.wait()
         tasks.cancel_scope.cancel()
     assert len(informer.objects[f"{name}-large"]["data"]["text"]) == 1_000_000
+
+
+def test_a_silent_watch_is_reopened_with_no_warning(
+    control_plane, space, start_agent, logs, monkeypatch
+):
+    def pod_watches():
+        requests = audit(control_plane, f"system:node:{space.name}")
+        return {
+            request["auditID"]
+            for request in requests
+            if request["verb"] == "watch" and request["objectRef"]["resource"] == "pods"
+        }
+
+    monkeypatch.setattr(client, "_WATCH_SILENCE", 0.2)
+    start_agent()
+    until(lambda: len(pod_watches()) >= 3, "the watch to be reopened twice")
+    space.run()
+    space.wait_ready()
+    assert logs.named("watch_failed") == []

@@ -15,13 +15,13 @@ from vknode.concurrency import leader_deadline
 from vknode.concurrency.broadcast import Broadcast, Notifier
 from vknode.errors import explain
 from vknode.kube.credentials import Credentials
-from vknode.kube.errors import ApiError, NotFound, error_from_response
+from vknode.kube.errors import ApiError, NotFound, WatchBroken, error_from_response
 from vknode.kube.objects import Object
 from vknode.telemetry.metrics import API_REQUESTS
 
 _USER_AGENT = f"vknode/{version('vknode')}"
 _RELOAD_WAIT = 2
-_WATCH_SILENCE = 90  # the server sends a bookmark every minute
+_WATCH_SILENCE = 90  # an idle watch gets no bookmarks, and so looks like a dead connection
 _EVENT_LIMIT = 64 * 1024 * 1024
 
 
@@ -91,7 +91,10 @@ class Client:
     async def watch(
         self, path: str, query: Mapping[str, object]
     ) -> AsyncIterator[AsyncIterator[Object]]:
-        """The events of one watch request, which the server ends after five to ten minutes."""
+        """The events of one watch request. Reading them raises WatchBroken.
+
+        They end normally after five to ten minutes, or sooner if the stream stays silent.
+        """
         query = {**query, "watch": 1, "timeoutSeconds": random.randint(300, 600)}
         async with self.stream(path, query) as content:
             yield _events(content)
@@ -235,11 +238,12 @@ async def _events(content: aiohttp.StreamReader) -> AsyncIterator[Object]:
     """Split the stream ourselves: an escaped pod can be longer than aiohttp's longest line."""
     pending = bytearray()
     while True:
+        chunk = b""
         try:
-            with anyio.fail_after(_WATCH_SILENCE):
+            with anyio.move_on_after(_WATCH_SILENCE):
                 chunk = await content.readany()
         except (aiohttp.ClientError, OSError) as error:
-            raise ApiError(0, f"the watch broke off: {explain(error)}") from error
+            raise WatchBroken(0, f"the watch broke off: {explain(error)}") from error
         if not chunk:
             return
         pending += chunk

@@ -24,6 +24,10 @@ class Invalid(ApiError):
     """The server will never accept what was sent."""
 
 
+class WatchBroken(ApiError):
+    """The connection of an open watch was lost."""
+
+
 _BEYOND_ITS_NODE = re.compile(
     r'User "system:node:.*at the cluster scope|not allowed to modify node'
 )

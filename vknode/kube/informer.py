@@ -1,6 +1,10 @@
 """A local copy of a collection, kept current by a list and then a watch.
 
 A failure never empties the cache: an object leaves only when the server says that it is gone.
+
+Resource versions go back when etcd is restored, and the server accepts a watch from a version in
+its future without an error. So a watch that broke resumes only if the server has reached its
+version, and every other failure leads to a new list, which replaces the cache whatever its age.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,7 +14,7 @@ import anyio
 from vknode.concurrency.backoff import Backoff
 from vknode.concurrency.broadcast import Broadcast
 from vknode.kube.client import Client
-from vknode.kube.errors import ApiError
+from vknode.kube.errors import ApiError, WatchBroken
 from vknode.kube.objects import Object, name_of
 from vknode.telemetry.failures import FailureLog
 
@@ -52,23 +56,25 @@ class Informer:
             self._apply(obj, deleted=False)
 
     async def run(self) -> None:
-        backoff, listed = Backoff(0.2, 5), False
+        backoff, must_list, broken = Backoff(0.2, 5), True, False
         while True:
             started = anyio.current_time()
             try:
-                if not listed:
+                if must_list or (broken and await self._server_version() < self._version):
                     await self._list()
-                    listed = True
-                version = self._version
+                must_list, broken, version = False, False, self._version
                 await self._watch(backoff)
                 if self._version == version:  # else we may have been dropped for falling behind
                     await anyio.sleep_until(started + _LEAST_WATCH_INTERVAL)
             except ApiError as error:
-                # With no answer, we resume where we were. A refusal may be of our version.
-                listed = listed and error.code == 0
+                broken = isinstance(error, WatchBroken)
+                must_list = not broken
                 if error.code != 410:
                     self.failures.failed(str(error))
                 await anyio.sleep(backoff.delay())
+
+    async def _server_version(self) -> int:
+        return _version_of(await self._client.get(self._path, {**self._selector, "limit": 1}))
 
     async def _list(self) -> None:
         found: dict[str, Object] = {}
