@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -20,6 +20,7 @@ from vknode.contract.access import Usage
 from vknode.contract.state import Ended, Gone, Running, State
 from vknode.providers.process import shim
 from vknode.providers.process.pipes import Pipe
+from vknode.providers.process.status import read_status
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,13 @@ class Response:
 
 
 class Container:
-    def __init__(self, directory: Path) -> None:
+    def __init__(
+        self, directory: Path, on_invalid_status: Callable[[str], None] = lambda problem: None
+    ) -> None:
+        """`on_invalid_status` is called by each `state` that finds `status.json` damaged."""
         self.directory = directory
+        self._status_file = directory / "status.json"
+        self._on_invalid_status = on_invalid_status
 
     async def launch(self, config: dict[str, Any]) -> None:
         """The socket listens before the shim starts, so a starting container counts as alive."""
@@ -54,27 +60,31 @@ class Container:
 
     def state(self) -> State:
         """This blocks."""
-        alive = self.alive()  # first, since a shim records the end before it goes
-        status = self._status()
-        began = _time(status.get("started_at"))
-        if "exit_code" in status:
+        alive = self.alive()  # first, since a shim records the end before it exits
+        status, problem = read_status(self._status_file)
+        if problem:
+            self._on_invalid_status(problem)
+        if not status:
+            return Running(handle=self.directory.name) if alive else Gone()
+        began = _time(status.started_at)
+        if status.exit_code is not None:
             return Ended(
-                exit_code=status["exit_code"],
-                reason="StartError" if "error" in status else "",
-                message=status.get("error", ""),
+                exit_code=status.exit_code,
+                reason="" if status.error is None else "StartError",
+                message=status.error or "",
                 started_at=began,
-                finished_at=_time(status["finished_at"]),
+                finished_at=_time(status.finished_at),
                 handle=self.directory.name,
             )
         if alive:
             return Running(started_at=began, handle=self.directory.name)
-        if not status:
-            return Gone()
         # Its processes may live on, unless the host has restarted or the PID is another's by now.
-        with suppress(KeyError, OSError, psutil.Error):
-            if psutil.Process(status["pid"]).create_time() <= status["spawned_at"]:
-                os.killpg(status["pid"], signal.SIGKILL)
-        return Ended(message="its shim was killed, or the host restarted", started_at=began)
+        if status.pid and status.spawned_at:
+            with suppress(OSError, psutil.Error):
+                if psutil.Process(status.pid).create_time() <= status.spawned_at:
+                    os.killpg(status.pid, signal.SIGKILL)
+        message = problem or "its shim was killed, or the host restarted"
+        return Ended(message=message, started_at=began)
 
     def alive(self) -> bool:
         try:
@@ -123,8 +133,11 @@ class Container:
 
     def usage(self) -> Usage | None:
         """The usage of the shim's descendants, including those that have ended. This blocks."""
-        with suppress(KeyError, psutil.Error):
-            parent = psutil.Process(self._status()["shim"])
+        status, _ = read_status(self._status_file)
+        if not (status and status.shim):
+            return None
+        with suppress(psutil.Error):
+            parent = psutil.Process(status.shim)
             cpu, memory = sum(parent.cpu_times()[2:4]), 0
             for process in parent.children(recursive=True):
                 with suppress(psutil.Error):
@@ -132,12 +145,6 @@ class Container:
                     memory += process.memory_info().rss
             return Usage(cpu_seconds=cpu, memory_bytes=memory) if self.alive() else None
         return None
-
-    def _status(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self.directory / "status.json").read_bytes()))
-        except FileNotFoundError:
-            return {}
 
     @contextmanager
     def _address(self) -> Iterator[str]:

@@ -52,6 +52,7 @@ class ProcessProvider(ContainerRuntime):
         self._config: ProcessConfig = context.config
         self._bubblewrap: str | None = None
         self._watched: set[str] = set()
+        self._warned: set[str] = set()
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -112,6 +113,7 @@ class ProcessProvider(ContainerRuntime):
         if await (directory := anyio.Path(self._container(run).directory)).exists():
             await anyio.run_process(["chmod", "-R", "u+rwX", directory], check=False)
             await anyio.run_process(["rm", "-rf", directory])
+        self._warned.discard(run.key)
 
     async def discover(self) -> Iterable[Run]:
         return [Run(key=key, handle=key) for key in await run_sync(os.listdir, self._root)]
@@ -177,7 +179,12 @@ class ProcessProvider(ContainerRuntime):
         )
 
     def _container(self, run: Run) -> Container:
-        return Container(Path(self._root, run.key))
+        return Container(Path(self._root, run.key), partial(self._warn_once, run.key))
+
+    def _warn_once(self, key: str, problem: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            self.context.event(key, "InvalidProcessStatus", problem, warning=True)
 
     async def _watch_exit(self, run: Run) -> None:
         try:
