@@ -122,8 +122,8 @@ class Agent:
             LEADER.set(1)
             async with provider.running(), anyio.create_task_group() as tasks:
                 tasks.start_soon(supervise, "events", recorder.run)
-                await tasks.start(nodes.run)
                 tasks.start_soon(pods.watch)
+                await tasks.start(nodes.run, pods.informers)
                 tasks.start_soon(pods.run)
                 await serve_kubelet_api(
                     sockets, plan.server_options(cluster), client, provider, pods

@@ -4,6 +4,7 @@ from vknode import NodeDescription
 from vknode.node.describe import Undescribed
 from vknode.node.desired import NodeOptions, desired_node
 from vknode.node.patch import new_node, status_patch
+from vknode.node.readiness import ALLOWED, NOT_LISTED, Health, PodAccess
 from vknode.provider_client import UNDECIDED, PingResult
 
 OPTIONS = NodeOptions(
@@ -21,17 +22,22 @@ OPTIONS = NodeOptions(
     adopt=False,
 )
 DESCRIPTION = NodeDescription(capacity={"cpu": "0.5"}, labels={"a": "1"})
-HEALTHY = PingResult(True)
+HEALTHY, DOWN = PingResult(True), PingResult(False, "down")
+DENIED = PodAccess(False, "forbidden")
+
+
+def health(ping, pods=ALLOWED, survives_outage=False):
+    return Health(ping=ping, pods=pods, survives_outage=survives_outage)
 
 
 def current(ping=HEALTHY):
-    node = new_node(desired_node("n", OPTIONS, DESCRIPTION, ping), "then")
+    node = new_node(desired_node("n", OPTIONS, DESCRIPTION, health(ping)), "then")
     node["metadata"]["uid"] = "u"
     return node
 
 
-def patch(node, description=DESCRIPTION, ping=HEALTHY, heartbeat=False, lease_healthy=True):
-    desired = desired_node("n", OPTIONS, description, ping)
+def patch(node, description=DESCRIPTION, ping=HEALTHY, heartbeat=False, lease_healthy=True, **more):
+    desired = desired_node("n", OPTIONS, description, health(ping, **more))
     return status_patch(node, desired, "now", heartbeat=heartbeat, lease_healthy=lease_healthy)
 
 
@@ -83,3 +89,33 @@ def test_a_spoilt_record_removes_nothing(record):
 )
 def test_an_architecture_is_spelt_as_kubernetes_does(machine, label):
     assert NodeDescription(architecture=machine).architecture == label
+
+
+@pytest.mark.parametrize("ping", [HEALTHY, DOWN])
+def test_ready_stays_as_it_is_until_pods_are_listed(ping):
+    assert patch(current(ping), pods=NOT_LISTED) is None
+
+
+@pytest.mark.parametrize(
+    ("ping", "pods", "survives_outage", "ready", "network_unavailable"),
+    [
+        (HEALTHY, NOT_LISTED, False, "ProviderStarting", "False"),
+        (UNDECIDED, DENIED, False, "CannotListPods", "False"),
+        (DOWN, NOT_LISTED, False, "ProviderNotReady", "False"),
+        (DOWN, NOT_LISTED, True, "ProviderStarting", "True"),
+        (DOWN, DENIED, True, "CannotListPods", "True"),
+    ],
+)
+def test_a_new_node_names_a_known_failure_before_what_is_undecided(
+    ping, pods, survives_outage, ready, network_unavailable
+):
+    new = desired_node("n", OPTIONS, DESCRIPTION, health(ping, pods, survives_outage)).conditions
+    assert (new["Ready"]["status"], new["Ready"]["reason"]) == ("False", ready)
+    assert new["NetworkUnavailable"]["status"] == network_unavailable
+
+
+def test_an_outage_ends_only_once_the_node_is_described():
+    outage = health(DOWN, survives_outage=True)
+    node = new_node(desired_node("n", OPTIONS, Undescribed(), outage), "then")
+    node["metadata"]["uid"] = "u"
+    assert patch(node, Undescribed(), survives_outage=True) is None

@@ -19,6 +19,7 @@ from vknode.node.controller import check_ownership
 from vknode.node.desired import desired_node
 from vknode.node.lease import LEASES
 from vknode.node.patch import new_node
+from vknode.node.readiness import ALLOWED, Health
 from vknode.node.status import NODES
 from vknode.plan import Plan, make_plan
 from vknode.provider_client import PingResult, ProviderClient
@@ -154,7 +155,8 @@ class _Checks:
     async def _registration(self, cluster: Cluster, description: NodeDescription) -> None:
         """A dry run goes through the server's admission, NodeRestriction included."""
         options = self._plan.node_options(cluster, self._plan.settings.kubelet_port)
-        desired = desired_node(self._node, options, description, PingResult(True))
+        healthy = Health(ping=PingResult(True), pods=ALLOWED, survives_outage=False)
+        desired = desired_node(self._node, options, description, healthy)
         try:
             current = await self._client.get(
                 NODES, {"fieldSelector": f"metadata.name={self._node}"}

@@ -45,6 +45,8 @@ class Informer:
         self._version = 0  # the latest resourceVersion from a list or a watch
         self.objects: dict[str, Object] = {}
         self.synced = Broadcast(False)
+        self.denial = Broadcast("")
+        """The message of the latest 401 or 403 that came before the first list."""
         self.failures = FailureLog("watch", path=path)
 
     async def wait_synced(self) -> None:
@@ -69,6 +71,8 @@ class Informer:
             except ApiError as error:
                 broken = isinstance(error, WatchBroken)
                 must_list = not broken
+                if error.code in (401, 403) and not self.synced.value:
+                    self.denial.set(str(error))
                 if error.code != 410:
                     self.failures.failed(str(error))
                 await anyio.sleep(backoff.delay())

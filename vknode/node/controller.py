@@ -16,6 +16,7 @@ from vknode.kube.objects import Object, annotations_of, conditions_of, name_of, 
 from vknode.node.describe import Undescribed, describe_forever
 from vknode.node.desired import PROVIDER_ANNOTATION, NodeOptions
 from vknode.node.lease import LeaseRenewer, LeaseTiming
+from vknode.node.readiness import PodAccess
 from vknode.node.schedule import RenewalSchedule
 from vknode.node.status import StatusInputs, StatusWriter
 from vknode.provider_client import ProviderClient
@@ -43,6 +44,7 @@ class Shared:
     informer: Informer
     recorder: Recorder
     provider: ProviderClient
+    pods: Broadcast[PodAccess]
     options: NodeOptions
     timing: NodeTiming
 
@@ -79,7 +81,9 @@ class NodeController:
                 node=self._node,
                 description=self._description,
                 ping=shared.provider.health,
+                pods=shared.pods,
                 lease_healthy=self.lease.healthy if self.lease else Broadcast(True),
+                survives_outage=shared.provider.declared.survives_outage,
             ),
             timing.status_interval if self.lease else timing.heartbeat_interval,
             schedule,
@@ -118,6 +122,8 @@ class NodeController:
             return self.lease.failures.cause or "no lease yet"
         if not (ping := self._shared.provider.health.value).healthy:
             return ping.cause
+        if not (pods := self._shared.pods.value).allowed:
+            return pods.cause
         ready = conditions_of(node).get("Ready", {})
         return self._status.failures.cause or (
             "" if ready.get("status") == "True" else ready.get("message") or "not Ready"

@@ -1,4 +1,4 @@
-"""What the Node should look like, from the flags, the provider's description and the ping."""
+"""What the Node should look like, from the flags, the provider's description and its health."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from vknode.contract.node import NodeCondition, NodeDescription
 from vknode.kube.conditions import condition
 from vknode.kube.objects import Object
 from vknode.node.describe import Undescribed
-from vknode.provider_client import PingResult
+from vknode.node.readiness import STARTING, Health, outage_condition, ready_condition
 from vknode.settings.types import Taint
 
 PROVIDER_ANNOTATION = "vknode/provider"
@@ -54,21 +54,26 @@ class DesiredNode:
     provider_id: str
     described: bool
     """If False, these are defaults: used to create a Node, but never to update one."""
-    ready_is_known: bool
-    """If False, an existing Ready condition is left as it is."""
+    undecided: frozenset[str]
+    """The conditions that are not known yet. Where the Node has them, they stay as they are."""
 
 
 def desired_node(
-    name: str, options: NodeOptions, described: NodeDescription | Undescribed, ping: PingResult
+    name: str, options: NodeOptions, described: NodeDescription | Undescribed, health: Health
 ) -> DesiredNode:
     description = described if isinstance(described, NodeDescription) else NodeDescription()
-    if isinstance(described, Undescribed) and ping.healthy:
-        ping = PingResult(None, described.cause)
+    undescribed = described if isinstance(described, Undescribed) else None
     os = options.os or description.os
     conditions = [
         condition(reported.type, reported.status, reported.reason, reported.message)
         for reported in (*_DEFAULT_CONDITIONS, *description.conditions)
     ]
+    ready, outage = ready_condition(health, undescribed), outage_condition(health)
+    undecided = {"Ready"} if ready["reason"] == STARTING else set()
+    if outage:
+        conditions.append(outage)
+    elif undescribed or (health.survives_outage and health.ping.healthy is None):
+        undecided.add("NetworkUnavailable")
     return DesiredNode(
         name=name,
         labels={
@@ -87,7 +92,7 @@ def desired_node(
             PROVIDER_ANNOTATION: options.provider,
         },
         capacity={"pods": "110", **description.capacity, **options.capacity},
-        conditions={entry["type"]: entry for entry in (*conditions, _ready(ping))},
+        conditions={entry["type"]: entry for entry in (*conditions, ready)},
         addresses=[{"type": "InternalIP", "address": address} for address in options.addresses],
         endpoints={"kubeletEndpoint": {"Port": options.port}},
         node_info={
@@ -98,16 +103,9 @@ def desired_node(
         },
         taints=[_taint(taint, options.provider) for taint in options.taints],
         provider_id=options.provider_id or description.provider_id,
-        described=isinstance(described, NodeDescription),
-        ready_is_known=ping.healthy is not None,
+        described=not undescribed,
+        undecided=frozenset(undecided),
     )
-
-
-def _ready(ping: PingResult) -> Object:
-    if ping.healthy:
-        return condition("Ready", True, "ProviderReady", "the provider answers its ping")
-    reason = "ProviderStarting" if ping.healthy is None else "ProviderNotReady"
-    return condition("Ready", False, reason, ping.cause)
 
 
 def _taint(taint: Taint, provider: str) -> Object:

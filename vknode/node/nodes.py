@@ -1,5 +1,6 @@
 """The agent's nodes, with what they share: one watch and one ping."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 
@@ -7,6 +8,7 @@ import anyio
 import structlog
 from anyio.abc import TaskStatus
 
+from vknode.concurrency.broadcast import Broadcast
 from vknode.concurrency.supervise import supervise
 from vknode.kube.connection import Connection
 from vknode.kube.errors import ApiError
@@ -16,6 +18,7 @@ from vknode.kube.objects import Object, name_of, uid_of
 from vknode.node.controller import NodeController, NodeTiming, Shared
 from vknode.node.desired import NodeOptions
 from vknode.node.ping import ping_forever
+from vknode.node.readiness import NOT_LISTED, follow_pod_access
 from vknode.node.schedule import ALONE, RenewalSchedule
 from vknode.node.status import NODES
 from vknode.provider_client import ProviderClient
@@ -51,6 +54,7 @@ class Nodes:
             informer=self._informer,
             recorder=recorder,
             provider=provider,
+            pods=Broadcast(NOT_LISTED),
             options=options,
             timing=timing,
         )
@@ -65,8 +69,16 @@ class Nodes:
         }
         provider.on_node_changed = self._describe_again
 
-    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        """Reports started once every Node is known to be ours or absent, before any write."""
+    async def run(
+        self,
+        pod_informers: Sequence[Informer],
+        *,
+        task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
+    ) -> None:
+        """Reports started once every Node is known to be ours or absent, before any write.
+
+        No Node turns Ready until `pod_informers`, which the caller runs, have listed.
+        """
         timing = self._shared.timing
         if timing.heartbeat_interval > _SAFE_HEARTBEAT_INTERVAL:
             log.warning(
@@ -85,6 +97,7 @@ class Nodes:
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(supervise, "ping", ping)
+                tasks.start_soon(follow_pod_access, pod_informers, self._shared.pods)
                 tasks.start_soon(supervise, "node watch", self._informer.run)
                 await self._informer.wait_synced()
                 for at, controller in enumerate(self._controllers.values(), start=1):

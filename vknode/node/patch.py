@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from vknode.kube.conditions import differs, merged
 from vknode.kube.objects import Object, annotations_of, conditions_of, uid_of
 from vknode.node.desired import PROVIDER_ANNOTATION, DesiredNode
+from vknode.node.readiness import STARTING
 from vknode.values import parse_quantity
 
 MANAGED_ANNOTATION = "vknode/managed"
@@ -55,12 +56,13 @@ def status_patch(
     else:
         claim = {PROVIDER_ANNOTATION: desired.annotations[PROVIDER_ANNOTATION]}
         metadata, status = {"annotations": _map_patch(annotations_of(node), claim, [])}, {}
-        conditions, removed = {"Ready": desired.conditions["Ready"]}, []
+        conditions = {kind: desired.conditions[kind] for kind in ("Ready", "NetworkUnavailable")}
+        removed = []
 
-    ready = current.get("Ready", {})
-    if ready and not desired.ready_is_known and ready.get("reason") != "ProviderStarting":
-        conditions["Ready"] = ready
-    if ready.get("status") == "Unknown" and not lease_healthy:
+    for kind in desired.undecided & current.keys():
+        if current[kind].get("reason") != STARTING:
+            conditions[kind] = current[kind]
+    if current.get("Ready", {}).get("status") == "Unknown" and not lease_healthy:
         conditions = {}
 
     metadata = {key: value for key, value in metadata.items() if value}

@@ -17,6 +17,7 @@ from vknode.kube.objects import Object, conditions_of, uid_of
 from vknode.node.describe import Undescribed
 from vknode.node.desired import DesiredNode, NodeOptions, desired_node
 from vknode.node.patch import new_node, status_patch
+from vknode.node.readiness import STARTING, Health, PodAccess
 from vknode.node.schedule import RenewalSchedule
 from vknode.provider_client import PingResult
 from vknode.telemetry.failures import FailureLog
@@ -26,7 +27,7 @@ log = structlog.get_logger()
 
 NODES = "/api/v1/nodes"
 _LEAST_WRITE_INTERVAL = 0.5  # limits the rate if another writer keeps undoing ours
-_PROVIDER_WAIT = 1
+_FIRST_INPUT_WAIT = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,15 @@ class StatusInputs:
     node: Broadcast[Object | None]
     description: Broadcast[NodeDescription | Undescribed]
     ping: Broadcast[PingResult]
+    pods: Broadcast[PodAccess]
     lease_healthy: Broadcast[bool]
+    survives_outage: bool
+
+    @property
+    def health(self) -> Health:
+        return Health(
+            ping=self.ping.value, pods=self.pods.value, survives_outage=self.survives_outage
+        )
 
 
 class StatusWriter:
@@ -62,12 +71,16 @@ class StatusWriter:
 
     async def run(self) -> None:
         inputs, backoff = self._inputs, Backoff(_LEAST_WRITE_INTERVAL, min(7, self._interval))
-        # Waiting briefly for the provider lets the Node be created complete, which saves a write.
+        # Waiting briefly for each input makes the first write complete, which saves a second.
         if isinstance(inputs.description.value, Undescribed):
-            await Changes(inputs.description).wait(_PROVIDER_WAIT)
+            await Changes(inputs.description).wait(_FIRST_INPUT_WAIT)
         if inputs.ping.value.healthy is None and not inputs.node.value:
-            await Changes(inputs.ping).wait(_PROVIDER_WAIT)
-        changes = Changes(inputs.node, inputs.description, inputs.ping, inputs.lease_healthy)
+            await Changes(inputs.ping).wait(_FIRST_INPUT_WAIT)
+        if inputs.pods.value.allowed is None:
+            await Changes(inputs.pods).wait(_FIRST_INPUT_WAIT)
+        changes = Changes(
+            inputs.node, inputs.description, inputs.ping, inputs.pods, inputs.lease_healthy
+        )
         due = anyio.current_time()
         if self._schedule.phase is not None:  # a restarted fleet must not write every Node at once
             due = self._schedule.next_turn(due, self._interval, slack=0)
@@ -90,9 +103,7 @@ class StatusWriter:
     async def _sync(self, *, heartbeat: bool) -> bool:
         """Write what differs, and say whether there was anything."""
         inputs, now = self._inputs, timestamp(clock.now())
-        desired = desired_node(
-            self._name, self._options, inputs.description.value, inputs.ping.value
-        )
+        desired = desired_node(self._name, self._options, inputs.description.value, inputs.health)
         if (node := inputs.node.value) is None:
             created = await self._client.create(NODES, new_node(desired, now))
             self._log.info("node.registered", node=self._name)
@@ -116,7 +127,7 @@ class StatusWriter:
     def _wrote(self, old: Object | None, new: Object) -> None:
         self._informer.wrote(new)
         before, after = (conditions_of(node or {}).get("Ready", {}) for node in (old, new))
-        if after.get("status") == before.get("status") or after["reason"] == "ProviderStarting":
+        if after.get("status") == before.get("status") or after["reason"] == STARTING:
             return
         if not old and self._schedule.phase is not None:
             return  # registering a fleet would record thousands of Events
