@@ -5,9 +5,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from vknode import Ended, FatalError
+from vknode import Ended, FatalError, Settings, plan
 from vknode.contract.run import parse_key, pod_stem
+from vknode.kube.kubeconfig import Target
 from vknode.node.duplicates import DuplicateAgentDetector
+from vknode.node.handover import Handover
 from vknode.pods.record import Record, Stage
 from vknode.providers.cluster.outbound import patch_for
 from vknode.providers.process.container import Container
@@ -40,6 +42,25 @@ def test_a_leases_rank_of_version_1():
     detector.inspect(lease)
     ours = detector.signed(lease)["metadata"]["annotations"]["vknode/agent"]
     assert json.loads(ours) == {"version": 1, "rank": 9000000000000001}
+
+
+async def test_a_leases_instance_of_version_1():
+    stored = {"vknode/instance": '{"version": 1, "id": "abc", "duration": 25}'}
+    lease = {"metadata": {}, "spec": {"leaseDurationSeconds": 25}}
+    assert Handover("abc", lambda: None).signed(lease)["metadata"]["annotations"] == stored
+    other = Handover("xyz", lambda: None)
+    other.inspect({"metadata": {"annotations": stored}}, renewed_by_another=True)
+    assert other.deadline == 25
+
+
+@pytest.mark.parametrize(
+    ("elect", "instance"), [(False, "49970f9fedf3cbdb"), (True, "0c898a21fbc997ee")]
+)
+def test_instance_ids_of_version_1(monkeypatch, elect, instance):
+    monkeypatch.setattr(plan, "gethostname", lambda: "h")
+    settings = Settings(node_name="n", state_dir="/state", leader_elect=elect)
+    target = Target("c", {}, {}, namespace="ns")
+    assert plan.Plan(settings, target, plan.provider_spec(None, settings)).instance == instance
 
 
 def test_a_state_directory_of_version_1(tmp_path):

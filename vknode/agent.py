@@ -28,6 +28,8 @@ from vknode.telemetry.watchdog import watch_event_loop
 
 log = structlog.get_logger()
 
+_RELEASE_DEADLINE = 0.3
+
 
 async def serve(
     provider: type[BaseProvider] | None = None, settings: Settings | None = None
@@ -116,7 +118,9 @@ class Agent:
         plan, client = self._plan, connection.requests
         provider = ProviderClient(plan.provider, cluster.uid, cluster.our_addresses)
         recorder, options = Recorder(client), plan.node_options(cluster, port)
-        nodes = self._nodes = Nodes(connection, recorder, provider, options, plan.timing)
+        nodes = self._nodes = Nodes(
+            connection, recorder, provider, options, plan.timing, plan.instance
+        )
         pods = Pods(connection, recorder, provider, nodes.find, plan.pod_options(options))
         try:
             LEADER.set(1)
@@ -124,11 +128,14 @@ class Agent:
                 tasks.start_soon(supervise, "events", recorder.run)
                 tasks.start_soon(pods.watch)
                 await tasks.start(nodes.run, pods.informers)
-                tasks.start_soon(pods.run)
+                tasks.start_soon(_run_pods, nodes, pods)
                 await serve_kubelet_api(
                     sockets, plan.server_options(cluster), client, provider, pods
                 )
         except anyio.get_cancelled_exc_class():
+            if not plan.leader_lease:  # an elected successor does not wait, and may be at work
+                with anyio.move_on_after(_RELEASE_DEADLINE, shield=True):
+                    await nodes.release()
             if plan.settings.delete_node_on_exit:
                 with anyio.move_on_after(deletion_time(plan.settings), shield=True):
                     await nodes.delete()
@@ -141,3 +148,8 @@ class Agent:
         with anyio.move_on_after(timeout := self._plan.settings.startup_timeout):
             return await self.wait_ready()
         raise FatalError(f"not ready within --startup-timeout ({timeout:g}s): {self.problems()[0]}")
+
+
+async def _run_pods(nodes: Nodes, pods: Pods) -> None:
+    await nodes.wait_for_handover()
+    await pods.run()

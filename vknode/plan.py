@@ -1,10 +1,11 @@
 """From settings to what each part of the agent needs. All checking ends here, before a request."""
 
+import hashlib
 import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from socket import socket
+from socket import gethostname, socket
 
 from vknode.contract.provider import BaseProvider
 from vknode.errors import ConfigError
@@ -47,6 +48,15 @@ class Plan:
             return None
         namespace = self.settings.leader_elect_namespace or self.target.namespace
         return LeaderLease(namespace, self.settings.node_name)
+
+    @property
+    def instance(self) -> str:
+        """The same for agents that take over from each other with no wait. It is stored."""
+        if lease := self.leader_lease:
+            parts = ["election", lease.namespace, lease.name]
+        else:
+            parts = ["host", gethostname(), str(self.provider.state_dir.resolve())]
+        return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()[:16]
 
     @property
     def election_timing(self) -> ElectionTiming:

@@ -1,4 +1,4 @@
-"""Small readers of Kubernetes objects."""
+"""Small helpers for Kubernetes objects."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -16,6 +16,11 @@ def uid_of(obj: Object) -> str:
 
 def annotations_of(obj: Object) -> dict[str, str]:
     return obj["metadata"].get("annotations") or {}
+
+
+def with_annotations(obj: Object, annotations: dict[str, str]) -> Object:
+    """A copy that has only these annotations."""
+    return obj | {"metadata": obj["metadata"] | {"annotations": annotations}}
 
 
 def conditions_of(obj: Object) -> dict[str, Object]:

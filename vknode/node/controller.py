@@ -15,6 +15,7 @@ from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, annotations_of, conditions_of, name_of, uid_of
 from vknode.node.describe import Undescribed, describe_forever
 from vknode.node.desired import PROVIDER_ANNOTATION, NodeOptions
+from vknode.node.handover import Handover
 from vknode.node.lease import LeaseRenewer, LeaseTiming
 from vknode.node.readiness import PodAccess
 from vknode.node.schedule import RenewalSchedule
@@ -50,7 +51,9 @@ class Shared:
 
 
 class NodeController:
-    def __init__(self, name: str, shared: Shared, schedule: RenewalSchedule) -> None:
+    def __init__(
+        self, name: str, shared: Shared, schedule: RenewalSchedule, handover: Handover | None
+    ) -> None:
         self._name = name
         self._schedule = schedule
         self._shared = shared
@@ -67,6 +70,7 @@ class NodeController:
                 timing.lease,
                 connection.reconnect_throttled,
                 schedule,
+                handover,
             )
             if timing.lease
             else None

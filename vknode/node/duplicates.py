@@ -2,7 +2,8 @@
 
 Each agent signs its renewals with a rank that is above any it read before its first renewal, so
 the later agent has the higher rank whatever the clocks say. It takes the lease without waiting,
-because its predecessor is usually dead, and leaves if the predecessor keeps renewing.
+because its predecessor is usually dead, and leaves if the predecessor keeps renewing. Pods do
+wait; see `handover.py`.
 """
 
 import json
@@ -12,7 +13,7 @@ import time
 import anyio
 
 from vknode.errors import FatalError
-from vknode.kube.objects import Object, annotations_of
+from vknode.kube.objects import Object, annotations_of, with_annotations
 
 _ANNOTATION = "vknode/agent"
 
@@ -29,18 +30,20 @@ class DuplicateAgentDetector:
     def signed(self, lease: Object) -> Object:
         self._known_renewals = [*self._known_renewals[-64:], lease["spec"]["renewTime"]]
         signature = {_ANNOTATION: f'{{"version": 1, "rank": {self._rank}}}'}
-        annotations = annotations_of(lease) | signature
-        return lease | {"metadata": lease["metadata"] | {"annotations": annotations}}
+        return with_annotations(lease, annotations_of(lease) | signature)
 
     def renewal_succeeded(self) -> None:
         self._holding = True
         del self._known_renewals[:-1]
 
-    def inspect(self, lease: Object) -> None:
-        """Check a lease that was read. Raises FatalError on an earlier agent's second renewal."""
+    def inspect(self, lease: Object) -> bool:
+        """Check a lease that was read, and return whether it has a new renewal by another agent.
+
+        Raises FatalError on an earlier agent's second renewal.
+        """
         spec = lease.get("spec", {})
         if spec.get("renewTime") in self._known_renewals:
-            return
+            return False
         self._known_renewals.append(spec.get("renewTime"))
         if not self._holding:
             self._rank = max(self._rank, _rank_of(lease) + 1)
@@ -52,6 +55,7 @@ class DuplicateAgentDetector:
                     f" {self._node!r}: stop it, or choose another --node-name"
                 )
             self._last_sighting = now
+        return True
 
 
 def _rank_of(lease: Object) -> int:

@@ -15,6 +15,7 @@ from vknode.kube.client import Client
 from vknode.kube.errors import ApiError, Conflict, NotFound
 from vknode.kube.objects import Object
 from vknode.node.duplicates import DuplicateAgentDetector
+from vknode.node.handover import Handover
 from vknode.node.schedule import ALONE, RenewalSchedule
 from vknode.telemetry.failures import FailureLog
 from vknode.telemetry.metrics import LEASE_LATENCY
@@ -58,6 +59,7 @@ class LeaseRenewer:
         timing: LeaseTiming,
         on_repeated_failure: Callable[[], None],
         schedule: RenewalSchedule = ALONE,
+        handover: Handover | None = None,
     ) -> None:
         self._client = client
         self._name = name
@@ -67,6 +69,7 @@ class LeaseRenewer:
         self._on_repeated_failure = on_repeated_failure
         self._schedule = schedule
         self._duplicates = DuplicateAgentDetector(name)
+        self._handover = handover
         self.cached: Object | None = None
         self.healthy = Broadcast(False)
         """Whether the latest renewal succeeded."""
@@ -86,6 +89,8 @@ class LeaseRenewer:
             except ApiError as error:
                 self.healthy.set(False)
                 self.failures.failed(str(error))
+                if self._handover:
+                    self._handover.renewal_failed()
                 await node.wait(backoff.delay())
                 continue
             finally:
@@ -98,6 +103,8 @@ class LeaseRenewer:
             backoff.reset()
             slack = (timing.duration - timing.interval) / 2
             due = schedule.next_turn(started, schedule.jittered(timing.interval), slack)
+            if self._handover and self._handover.deadline > started:
+                due = min(due, self._handover.deadline)
             await node.wait(due - anyio.current_time())
 
     async def sync(self, *, new: bool = False) -> None:
@@ -113,6 +120,8 @@ class LeaseRenewer:
             self.cached = await self._client.create(LEASES, self._renewed(None))
         if self.cached:
             self._duplicates.renewal_succeeded()
+            if self._handover:
+                self._handover.renewal_succeeded(self.cached)
 
     async def update(self, base: Object) -> Object | None:
         """Renew `base` in up to five attempts. None means that the lease no longer exists."""
@@ -127,19 +136,32 @@ class LeaseRenewer:
                     raise
                 if isinstance(error, Conflict | NotFound):
                     lease = await self._read()
-                elif error.code == 0 and attempt > 1:
+                    continue
+                if self._handover:
+                    self._handover.renewal_failed()
+                if error.code == 0 and attempt > 1:
                     self._on_repeated_failure()
                 elif error.code in (401, 403, 429):  # asking again at once cannot help
                     raise
         return None
 
+    async def release(self) -> None:
+        """Let any successor work on pods at once. Call it only after our pod work has stopped."""
+        if self._handover and self._handover.done.is_set():
+            lease = await self._client.find(self._path)
+            if lease and (released := self._handover.released(lease)):
+                await self._client.replace(self._path, released)
+
     async def _read(self) -> Object | None:
         if lease := await self._client.find(self._path):
-            self._duplicates.inspect(lease)
+            renewed_by_another = self._duplicates.inspect(lease)
+            if self._handover:
+                self._handover.inspect(lease, renewed_by_another=renewed_by_another)
         return lease
 
     def _renewed(self, base: Object | None) -> Object:
         uid, now = self._node_uid.value, clock.now()
-        return self._duplicates.signed(
+        lease = self._duplicates.signed(
             next_lease(base, self._name, uid, self._timing.duration, now)
         )
+        return self._handover.signed(lease) if self._handover else lease

@@ -1,6 +1,7 @@
 """The agent's nodes, with what they share: one watch and one ping."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 
@@ -17,6 +18,7 @@ from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, name_of, uid_of
 from vknode.node.controller import NodeController, NodeTiming, Shared
 from vknode.node.desired import NodeOptions
+from vknode.node.handover import Handover
 from vknode.node.ping import ping_forever
 from vknode.node.readiness import NOT_LISTED, follow_pod_access
 from vknode.node.schedule import ALONE, RenewalSchedule
@@ -40,6 +42,7 @@ class Nodes:
         provider: ProviderClient,
         options: NodeOptions,
         timing: NodeTiming,
+        instance: str,
     ) -> None:
         names = provider.spec.node_names
         self._informer = Informer(
@@ -59,11 +62,14 @@ class Nodes:
             timing=timing,
         )
         self._log = Throttled()
+        # The first node's lease stands for the whole fleet.
+        self._handover = Handover(instance, partial(self.find, names[0]))
         self._controllers: dict[str, NodeController] = {
             name: NodeController(
                 name,
                 self._shared,
                 RenewalSchedule(at / len(names), self._log) if names[1:] else ALONE,
+                self._handover if at == 0 else None,
             )
             for at, name in enumerate(names)
         }
@@ -107,6 +113,17 @@ class Nodes:
                 task_status.started()
         finally:
             LEASE_AGE.set_function(lambda: 0)
+
+    async def wait_for_handover(self) -> None:
+        """Return once no other agent works on the pods. Without leases, that cannot be checked."""
+        if self._shared.timing.lease:
+            await self._handover.done.wait()
+
+    async def release(self) -> None:
+        """Spare a successor that wait, once `run` and all pod work have ended."""
+        if lease := next(iter(self._controllers.values())).lease:
+            with suppress(ApiError):  # then it waits
+                await lease.release()
 
     def find(self, name: str) -> Object | None:
         """A Node as the server has it."""

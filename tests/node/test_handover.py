@@ -1,0 +1,237 @@
+"""When an agent may begin to work on pods: in virtual time, and on a real API server."""
+
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
+
+import anyio
+import pytest
+
+from tests.support.waiting import until
+from vknode import Broadcast, FatalError
+from vknode.kube.errors import ApiError, Conflict
+from vknode.node.handover import Handover
+from vknode.node.lease import LeaseRenewer, LeaseTiming
+
+
+class LeaseStore:
+    """One lease behind compare-and-swap, on a server that can be down."""
+
+    def __init__(self):
+        self.lease, self.error, self.error_delay, self._version = None, None, 0, 0
+
+    async def find(self, path):
+        if error := self.error:
+            await anyio.sleep(self.error_delay)
+            raise error
+        return self.lease
+
+    async def create(self, path, body):
+        if await self.find(path):
+            raise Conflict(409, "")
+        return self._store(body)
+
+    async def replace(self, path, body):
+        current = await self.find(path)
+        if not current or body["metadata"]["resourceVersion"] != self._version:
+            raise Conflict(409, "")
+        return self._store(body)
+
+    def _store(self, body):
+        self._version += 1
+        self.lease = body | {"metadata": body["metadata"] | {"resourceVersion": self._version}}
+        return self.lease
+
+
+class Agent:
+    def __init__(self, store, instance, duration=40, interval=10, node=None):
+        self.handover = Handover(instance, lambda: node)
+        timing = LeaseTiming(duration, interval)
+        self.lease = LeaseRenewer(
+            store, "n", Broadcast("uid"), timing, lambda: None, handover=self.handover
+        )
+
+    @asynccontextmanager
+    async def running(self):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self.lease.run)
+            yield
+            tasks.cancel_scope.cancel()
+
+    async def waited(self, limit=1000):
+        """Run until pod work may begin. Gives the time that took, or None at the limit."""
+        began = anyio.current_time()
+        async with self.running():
+            with anyio.move_on_after(limit):
+                await self.handover.done.wait()
+        return anyio.current_time() - began if self.handover.done.is_set() else None
+
+
+@pytest.fixture
+async def store(virtual_clock):
+    """With the lease of the instance `first`, which was killed a second ago."""
+    store = LeaseStore()
+    assert await Agent(store, "first").waited() == 0
+    await anyio.sleep(1)
+    return store
+
+
+async def test_a_restart_does_not_wait(store, logs):
+    assert (await Agent(store, "first").waited(), logs) == (0, [])
+
+
+async def test_a_lease_that_names_no_instance_is_not_waited_for(store):
+    del store.lease["metadata"]["annotations"]["vknode/instance"]
+    assert await Agent(store, "second").waited() == 0
+
+
+@pytest.mark.parametrize(("duration", "interval"), [(40, 10), (4, 1), (400, 100)])
+async def test_another_instance_waits_for_its_predecessors_duration(
+    store, logs, duration, interval
+):
+    assert await Agent(store, "second", duration, interval).waited() == 40
+    assert [line["event"] for line in logs] == ["pods.waiting", "pods.wait_ended"]
+    assert await Agent(store, "second").waited() == 0
+
+
+async def test_a_restart_of_the_waiting_agent_waits_in_full(store):
+    assert await Agent(store, "second", 4, 1).waited(limit=30) is None
+    assert await Agent(store, "second", 4, 1).waited() == 40
+
+
+@pytest.mark.parametrize("interval", [1, 10, 100])
+async def test_the_wait_never_ends_while_the_predecessor_renews(store, interval):
+    second = Agent(store, "second", 4 * interval, interval)
+    async with Agent(store, "first").running():
+        await anyio.sleep(1)
+        with pytest.raises(FatalError, match="another agent"), anyio.fail_after(1000):
+            await second.lease.run()
+    assert not second.handover.done.is_set()
+
+
+async def test_a_release_ends_the_wait_at_the_next_renewal(store):
+    first, second = Agent(store, "first"), Agent(store, "second")
+    await first.waited()
+    async with second.running():
+        await anyio.sleep(1)
+        await first.lease.release()
+        await anyio.sleep(10)
+    assert second.handover.done.is_set()
+
+
+async def test_only_the_instance_that_has_the_lease_releases_it(store):
+    replaced, second, waiting = (Agent(store, name) for name in ("first", "second", "third"))
+    await replaced.waited()
+    await second.waited()
+    await waiting.waited(limit=1)
+    before = store.lease
+    await replaced.lease.release()
+    await waiting.lease.release()
+    assert store.lease is before
+
+
+async def test_a_deleted_lease_does_not_shorten_the_wait(store):
+    second = Agent(store, "second")
+    async with second.running():
+        await anyio.sleep(1)
+        store.lease = None
+        await second.handover.done.wait()
+    assert anyio.current_time() == 1 + 40
+
+
+@pytest.mark.parametrize(
+    ("outage", "error_delay"), [(100, 0), (34, 10)], ids=["errors", "timeouts"]
+)
+async def test_time_in_which_nobody_could_renew_does_not_count(store, outage, error_delay):
+    second = Agent(store, "second")
+    async with second.running():
+        await anyio.sleep(5)
+        store.error, store.error_delay = ApiError(0, "no answer"), error_delay
+        await anyio.sleep(outage)
+        store.error, back = None, anyio.current_time()
+        await second.handover.done.wait()
+    assert 40 - 7 <= anyio.current_time() - back <= 40 + error_delay  # 7 s is the longest back-off
+
+
+async def test_a_lease_that_cannot_be_read_is_not_taken_for_absent(store, logs):
+    store.error = ApiError(403, "forbidden")
+    assert await Agent(store, "first").waited() is None
+    (line,) = logs.named("pods.waiting")
+    assert "lease cannot be written" in line["cause"]
+
+
+@pytest.mark.parametrize("annotation", ["", "[]", '{"version": 2}', '{"id": 1, "duration": 1e999}'])
+async def test_an_unreadable_instance_is_waited_for(store, annotation):
+    store.lease["metadata"]["annotations"]["vknode/instance"] = annotation
+    assert await Agent(store, "second").waited() == 40
+
+
+@pytest.mark.parametrize(
+    ("status", "after_the_renewal", "wait"),
+    [("Unknown", 50, 0), ("Unknown", -1, 40), ("False", 50, 40)],
+)
+async def test_a_node_that_turned_unknown_after_the_last_renewal_needs_no_wait(
+    store, status, after_the_renewal, wait
+):
+    since = datetime.fromisoformat(store.lease["spec"]["renewTime"])
+    since += timedelta(seconds=after_the_renewal)
+    ready = {"type": "Ready", "status": status, "lastTransitionTime": since.isoformat()}
+    assert await Agent(store, "second", node={"status": {"conditions": [ready]}}).waited() == wait
+
+
+def test_another_state_directory_takes_over_once_a_killed_agents_lease_has_run_out(
+    space, spawn_agent, start_agent, logs, tmp_path
+):
+    first = spawn_agent(lease_duration="3s")
+    space.run("before")
+    space.wait_ready("before")
+    first.kill()
+    killed = datetime.now(UTC)
+    start_agent(state_dir=tmp_path / "other")
+    space.run()
+    space.wait_ready()
+    assert datetime.now(UTC) - killed >= timedelta(seconds=3)
+    assert len(logs.named("pods.wait_ended")) == 1
+
+
+@pytest.mark.parametrize(
+    ("end", "state", "leases"),
+    [
+        pytest.param("kill", "first", True, id="a restart"),
+        pytest.param("terminate", "other", True, id="a graceful exit"),
+        pytest.param("kill", "other", False, id="leases off"),
+    ],
+)
+def test_a_successor_starts_pods_at_once(
+    space, spawn_agent, start_agent, logs, tmp_path, end, state, leases
+):
+    first = spawn_agent(lease_duration="10m", state_dir=tmp_path / "first")
+    space.run("before")
+    space.wait_ready("before")
+    getattr(first, end)()
+    first.wait(10)
+    start_agent(state_dir=tmp_path / state, enable_node_lease=leases)
+    space.run()
+    space.wait_ready()
+    assert logs.named("pods.waiting") == []
+
+
+def test_an_elected_successor_with_another_state_directory_does_not_wait(
+    control_plane, space, spawn_agent, tmp_path
+):
+    def candidate(state):
+        return spawn_agent(
+            kubeconfig=control_plane.kubeconfig,
+            leader_elect=True,
+            leader_elect_namespace=space.name,
+            lease_duration="10m",
+            state_dir=tmp_path / state,
+        )
+
+    first = candidate("a")
+    until(lambda: space.api.lease(space.name), "the node's lease")
+    second = candidate("b")
+    first.terminate()
+    first.wait(10)
+    space.run()
+    space.wait_ready()
+    assert second.logged("pods.waiting") == []
