@@ -6,6 +6,7 @@ import json
 import ssl
 import tempfile
 import threading
+import time
 from datetime import datetime
 from urllib.parse import urlsplit
 
@@ -13,6 +14,7 @@ from tests.support.waiting import until
 
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
+_MAX_IDLE = 60  # the API server closes a connection that is idle for 90 s
 
 
 def condition(obj, kind="Ready"):
@@ -75,7 +77,9 @@ class Api:
             self._local.server = http.client.HTTPSConnection(
                 "127.0.0.1", self.port, context=self._tls, timeout=30
             )
-        server = self._local.server
+        elif time.monotonic() - self._local.used_at > _MAX_IDLE:
+            self._local.server.close()  # the next request connects again
+        server, self._local.used_at = self._local.server, time.monotonic()
         try:
             server.request(method, path, body and json.dumps(body), {"Content-Type": content_type})
             response = server.getresponse()
