@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from vknode.concurrency.broadcast import Broadcast
 from vknode.contract.access import LogChunk, LogOptions, Stats, Streams, Usage
 from vknode.contract.context import Context
+from vknode.contract.guards import Guards
 from vknode.contract.node import NodeCondition, NodeDescription
 from vknode.contract.pod import Container, File, Mount, Pod, PullCredential, Volume
 from vknode.contract.provider import Provider
@@ -13,7 +14,6 @@ from vknode.contract.state import Ended, Gone, PermanentError, RetryLater, Runni
 from vknode.errors import ConfigError, FatalError
 from vknode.providers.mock import MockProvider
 from vknode.runtime.base import ContainerRuntime
-from vknode.runtime.guards import Guards
 from vknode.settings.model import Settings
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from vknode.kubelet_api.server import serve_kubelet_api
 from vknode.node.election import Election
 from vknode.node.nodes import Nodes
 from vknode.plan import Plan, make_plan
-from vknode.pods.clearing import clear
-from vknode.pods.pods import Pods
+from vknode.pods.controller import PodController
+from vknode.pods.orphans import clear
 from vknode.provider_client import ProviderClient
 from vknode.settings.model import Settings
 from vknode.telemetry.failures import FailureLog
@@ -121,7 +121,7 @@ class Agent:
         nodes = self._nodes = Nodes(
             connection, recorder, provider, options, plan.timing, plan.instance
         )
-        pods = Pods(connection, recorder, provider, nodes.find, plan.pod_options(options))
+        pods = PodController(connection, recorder, provider, nodes.find, plan.pod_options(options))
         try:
             LEADER.set(1)
             async with provider.running(), anyio.create_task_group() as tasks:
@@ -150,6 +150,6 @@ class Agent:
         raise FatalError(f"not ready within --startup-timeout ({timeout:g}s): {self.problems()[0]}")
 
 
-async def _run_pods(nodes: Nodes, pods: Pods) -> None:
+async def _run_pods(nodes: Nodes, pods: PodController) -> None:
     await nodes.wait_for_handover()
     await pods.run()

@@ -11,7 +11,7 @@ from tests.support.space import container, status_of, terminated, waiting
 from tests.support.waiting import until
 from vknode import Ended, PermanentError, RetryLater, Running
 from vknode.concurrency import controller
-from vknode.pods import tracked
+from vknode.pods import entry
 
 
 def test_a_rate_limit_shows_and_is_waited_out(space, start_agent, cloud):
@@ -73,7 +73,7 @@ def test_a_create_that_raises_and_had_no_effect_is_tried_under_a_new_key(space, 
 
 
 def test_fifty_failed_creates_and_deletes_converge(space, start_agent, cloud, monkeypatch):
-    monkeypatch.setattr(tracked, "_START_DELAYS", (0.001, 0.01))
+    monkeypatch.setattr(entry, "_START_DELAYS", (0.001, 0.01))
     monkeypatch.setattr(controller, "_ERROR_DELAYS", (0.001, 0.01))
     cloud.provider.idempotent_start = True
     cloud.faults.update({step: [RuntimeError("down")] * 50 for step in ("start", "stop", "remove")})

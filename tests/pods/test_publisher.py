@@ -10,9 +10,9 @@ from vknode.kube.errors import Conflict, NotFound
 from vknode.kube.events import Recorder
 from vknode.kube.informer import Informer
 from vknode.kube.kubeconfig import find_target
-from vknode.pods.publisher import Publisher
-from vknode.pods.record import Record
-from vknode.pods.tracked import Tracked
+from vknode.pods.checkpoint import Checkpoint
+from vknode.pods.entry import PodEntry
+from vknode.pods.status.publisher import Publisher
 
 
 @pytest.mark.real_time
@@ -20,7 +20,7 @@ async def test_neither_a_status_nor_a_delete_reaches_a_successor(control_plane, 
     old = space.run()
     space.delete(grace=0)
     new = space.run()
-    pod = Tracked(old["metadata"]["uid"], "stem", space.name, old, Record())
+    pod = PodEntry(old["metadata"]["uid"], "stem", space.name, old, Checkpoint())
     async with connect(partial(find_target, control_plane.kubeconfig, None)) as connection:
         client = connection.requests
         cache = Informer(client, "/api/v1/pods", {}, lambda *_: None)

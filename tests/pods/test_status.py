@@ -5,8 +5,8 @@ import pytest
 from tests.support.api import condition
 from tests.support.space import container, terminated
 from vknode import Ended, Running, Waiting
-from vknode.pods.containers import Viewpoint
-from vknode.pods.status import pod_status, status_patch
+from vknode.pods.status.containers import StatusContext
+from vknode.pods.status.pod import pod_status, status_patch
 
 OK, FAILED = Ended(exit_code=0), Ended(exit_code=1)
 LOOPING = Waiting(reason="CrashLoopBackOff", previous=FAILED)
@@ -18,7 +18,7 @@ SPEC = {
 
 def published(state, held=None, now="t1"):
     pod = {"metadata": {}, "spec": SPEC, "status": held["status"] if held else {}}
-    return pod | {"status": pod_status(pod, state, None, Viewpoint("p", now, 0), ["127.0.0.1"])}
+    return pod | {"status": pod_status(pod, state, None, StatusContext("p", now, 0), ["127.0.0.1"])}
 
 
 def facts(kind, init=OK, side=None, a=None, b=None):

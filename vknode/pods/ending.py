@@ -7,14 +7,14 @@ import anyio
 from vknode.concurrency.controller import Outcome, Recheck, Result
 from vknode.contract.state import Ended, Gone
 from vknode.kube.objects import is_terminal
-from vknode.pods.record import Stage
+from vknode.pods.checkpoint import Stage
+from vknode.pods.entry import PodEntry
 from vknode.pods.tools import Tools
-from vknode.pods.tracked import Tracked
 
 _STOP_INTERVAL = 5
 
 
-async def end(tools: Tools, pod: Tracked, grace: float) -> Outcome:
+async def end(tools: Tools, pod: PodEntry, grace: float) -> Outcome:
     attempt = pod.attempt
     if (kill_at := anyio.current_time() + grace) < pod.kill_at:
         over = pod.ended or is_terminal(pod.manifest or {})
@@ -44,7 +44,7 @@ async def end(tools: Tools, pod: Tracked, grace: float) -> Outcome:
     return Result.DONE
 
 
-async def release(tools: Tools, pod: Tracked) -> None:
+async def release(tools: Tools, pod: PodEntry) -> None:
     """Stop a run that has ended, so that the back end holds, and bills, nothing more for it."""
     if not pod.attempt.stopped:
         async with tools.controller.release_worker():
@@ -52,7 +52,7 @@ async def release(tools: Tools, pod: Tracked) -> None:
         pod.attempt.stopped = True
 
 
-async def _ask_to_stop(tools: Tools, pod: Tracked) -> None:
+async def _ask_to_stop(tools: Tools, pod: PodEntry) -> None:
     grace = max(0, round(pod.kill_at - anyio.current_time(), 1))
     async with tools.controller.release_worker():
         with anyio.CancelScope() as scope:

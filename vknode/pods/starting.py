@@ -14,16 +14,16 @@ from vknode.errors import explain, ungrouped
 from vknode.kube.errors import ApiError
 from vknode.kube.objects import is_terminal
 from vknode.pods.admission import refusal
-from vknode.pods.record import Stage
+from vknode.pods.checkpoint import Stage
+from vknode.pods.entry import PodEntry
 from vknode.pods.resolve.sources import Unresolvable
-from vknode.pods.status import Verdict
+from vknode.pods.status.pod import PodFailure
 from vknode.pods.tools import Tools
-from vknode.pods.tracked import Tracked
 
 _PATIENCE = 1.5  # before a pod shows that it is waiting
 
 
-async def start(tools: Tools, pod: Tracked) -> Outcome | None:
+async def start(tools: Tools, pod: PodEntry) -> Outcome | None:
     """None once the run has been started, perhaps, or has failed for good."""
     assert pod.manifest
     provider, attempt = tools.provider, pod.attempt
@@ -57,7 +57,7 @@ async def start(tools: Tools, pod: Tracked) -> Outcome | None:
         attempt.launching = False
 
 
-async def _launch(tools: Tools, pod: Tracked, resolved: Pod) -> Outcome | None:
+async def _launch(tools: Tools, pod: PodEntry, resolved: Pod) -> Outcome | None:
     fresh, repeatable = pod.record, tools.provider.declared.idempotent_start
     if not repeatable:
         pod.record = replace(fresh, stage=Stage.STARTING)
@@ -76,7 +76,7 @@ async def _launch(tools: Tools, pod: Tracked, resolved: Pod) -> Outcome | None:
         why = Waiting(reason=error.reason, message=explain(error))
         return await _hold(tools, pod, why, error.after)
     except PermanentError as error:
-        pod.record, pod.verdict = fresh, Verdict("ProviderRejected", explain(error))
+        pod.record, pod.verdict = fresh, PodFailure("ProviderRejected", explain(error))
         pod.attempt.state = Ended(exit_code=128, reason="StartError", message=explain(error))
         pod.attempt.stopped = True
     except Exception as error:
@@ -90,7 +90,7 @@ async def _launch(tools: Tools, pod: Tracked, resolved: Pod) -> Outcome | None:
     return None
 
 
-async def _call_start(tools: Tools, pod: Tracked, resolved: Pod) -> State:
+async def _call_start(tools: Tools, pod: PodEntry, resolved: Pod) -> State:
     async def show_if_slow() -> None:
         await anyio.sleep(_PATIENCE)
         with suppress(ApiError):
@@ -105,7 +105,7 @@ async def _call_start(tools: Tools, pod: Tracked, resolved: Pod) -> State:
 
 
 async def _hold(
-    tools: Tools, pod: Tracked, why: Waiting | None, delay: float | None = None
+    tools: Tools, pod: PodEntry, why: Waiting | None, delay: float | None = None
 ) -> Outcome:
     """Try again later. Our own write wakes the pod, so the time is kept with it."""
     delay = pod.attempt.backoff.delay() if delay is None else max(delay, 0.1)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from vknode.concurrency.controller import Controller
 from vknode.contract.state import State
 from vknode.kube.objects import Object
-from vknode.pods.observer import Observer
-from vknode.pods.publisher import Publisher
+from vknode.pods.entry import PodEntry
+from vknode.pods.poller import Poller
 from vknode.pods.resolve.resolver import Resolver
-from vknode.pods.tracked import Tracked
+from vknode.pods.status.publisher import Publisher
 from vknode.provider_client import ProviderClient
 
 
@@ -25,11 +25,11 @@ class PodOptions:
 class Tools:
     provider: ProviderClient
     controller: Controller[str]
-    observer: Observer
+    observer: Poller
     publisher: Publisher
     resolver: Resolver
     find_node: Callable[[str], Object | None]
     options: PodOptions
 
-    def saw(self, pod: Tracked, state: State) -> None:
+    def saw(self, pod: PodEntry, state: State) -> None:
         pod.saw(state, self.provider.declared.settling_time)

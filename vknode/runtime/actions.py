@@ -27,9 +27,9 @@ from vknode.contract.state import (
 )
 from vknode.errors import explain
 from vknode.runtime.base import ContainerRuntime
-from vknode.runtime.group import Group
-from vknode.runtime.probes import Examiner
-from vknode.runtime.slot import Slot
+from vknode.runtime.pod_worker import PodWorker
+from vknode.runtime.prober import Prober
+from vknode.runtime.state import ContainerState
 from vknode.runtime.volumes import LocalVolumes
 from vknode.telemetry.failures import FailureLog
 
@@ -52,7 +52,7 @@ class Actions:
         call = partial(method, run, *arguments)
         return await self._calls.call(run.key, call, self._runtime.call_timeout)
 
-    async def start(self, group: Group, slot: Slot) -> None:
+    async def start(self, group: PodWorker, slot: ContainerState) -> None:
         run, called = group.run_of(slot, slot.next_attempt), False
         try:
             pod = None
@@ -74,7 +74,7 @@ class Actions:
         finally:
             slot.work = None
 
-    async def stop(self, group: Group, slot: Slot) -> None:
+    async def stop(self, group: PodWorker, slot: ContainerState) -> None:
         """Ask once, and again whenever the grace period shrinks; at its end, kill until dead."""
         run, progress = group.run_of(slot), Changes(group.progress)
         failures, asked_for = FailureLog("container.stop", key=run.key), math.inf
@@ -99,12 +99,12 @@ class Actions:
                 self._runtime.context.changed(run.key)
                 await progress.wait(min(grace or math.inf, _STOP_INTERVAL))
 
-    async def saw(self, group: Group, slot: Slot, run: Run, state: State) -> None:
+    async def saw(self, group: PodWorker, slot: ContainerState, run: Run, state: State) -> None:
         state = await self._with_message(group, run, checked(state))
         if run.key == group.run_of(slot).key:  # it may have been replaced meanwhile
             slot.saw(state)
 
-    async def _prepare(self, group: Group, slot: Slot, run: Run) -> Pod:
+    async def _prepare(self, group: PodWorker, slot: ContainerState, run: Run) -> Pod:
         assert group.pod
         if why := self._runtime.refusal(group.pod.manifest):  # under a stricter agent than began it
             raise RetryLater(why, reason="Refused")
@@ -124,10 +124,10 @@ class Actions:
         if self.volumes:
             await self.volumes.drop_message(run)
 
-    async def _pull(self, slot: Slot, run: Run, pod: Pod) -> None:
+    async def _pull(self, slot: ContainerState, run: Run, pod: Pod) -> None:
         if (wait := slot.pull_at - anyio.current_time()) > 0:
-            assert slot.hindrance
-            raise RetryLater(slot.hindrance.message, after=wait, reason="ImagePullBackOff")
+            assert slot.waiting_reason
+            raise RetryLater(slot.waiting_reason.message, after=wait, reason="ImagePullBackOff")
         try:
             await self._calls.call(run.key, partial(self._runtime.pull, run, pod), _PULL_DEADLINE)
         except RetryLater:
@@ -139,11 +139,11 @@ class Actions:
             raise RetryLater(message, after=_PULL_ERROR_SHOWN, reason="ErrImagePull") from error
         slot.failed_pulls = 0
 
-    async def _pre_stop(self, group: Group, slot: Slot) -> None:
+    async def _pre_stop(self, group: PodWorker, slot: ContainerState) -> None:
         """The hook may use up the grace period, which can shrink meanwhile, but no more."""
 
         async def hook() -> None:
-            await Examiner(self._runtime, group, slot, lambda: None).hook("preStop")
+            await Prober(self._runtime, group, slot, lambda: None).hook("preStop")
             tasks.cancel_scope.cancel()
 
         def left() -> float:
@@ -157,7 +157,7 @@ class Actions:
                     await progress.wait(left())
                 tasks.cancel_scope.cancel()
 
-    async def _with_message(self, group: Group, run: Run, state: State) -> State:
+    async def _with_message(self, group: PodWorker, run: Run, state: State) -> State:
         """An end, with the container's termination message."""
         if not isinstance(state, Ended) or state.message:
             return state

@@ -1,8 +1,8 @@
 """A ContainerRuntime as a Provider.
 
-A pod at rest is a Group in a dict. Whenever one changes, a single loop decides what comes next
+A pod at rest is a PodWorker in a dict. Whenever one changes, a single loop decides what comes next
 and spawns a task for each container that must be started or stopped. Nothing is stored: a new
-agent rebuilds each Group from the pod's published status and from what the runtime has.
+agent rebuilds each PodWorker from the pod's published status and from what the runtime has.
 """
 
 import math
@@ -31,10 +31,10 @@ from vknode.contract.state import Ended, Gone, Running, State
 from vknode.errors import explain
 from vknode.runtime.actions import Actions
 from vknode.runtime.base import ContainerRuntime
-from vknode.runtime.group import Group
 from vknode.runtime.lacks import lack
-from vknode.runtime.probes import Examiner
-from vknode.runtime.slot import Slot
+from vknode.runtime.pod_worker import PodWorker
+from vknode.runtime.prober import Prober
+from vknode.runtime.state import ContainerState
 
 _SETTLE = 1  # how long start and stop wait for quick work, so that one status write covers it
 
@@ -53,7 +53,7 @@ class RuntimeProvider(Provider):
         self.survives_outage = self._runtime.survives_outage
         self._calls = Calls()
         self._actions = Actions(self._runtime, self._calls)
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, PodWorker] = {}
         self._found: dict[str, list[Run]] | None = None
         self._queue = WorkQueue[str]()
 
@@ -173,8 +173,8 @@ class RuntimeProvider(Provider):
         found = ((key, stats.containers.get((run.key, run.container))) for key, run in ours.items())
         return replace(stats, containers={key: usage for key, usage in found if usage})
 
-    def _locate(self, run: Run) -> tuple[Group, Slot]:
-        group = self._groups.get(run.key) or Group(replace(run, container=""), (), probes=False)
+    def _locate(self, run: Run) -> tuple[PodWorker, ContainerState]:
+        group = self._groups.get(run.key) or PodWorker(replace(run, container=""), (), probes=False)
         return group, group.slot(run.container)
 
     async def _left_by_others(self) -> dict[str, list[Run]]:
@@ -191,12 +191,12 @@ class RuntimeProvider(Provider):
         published = (run.manifest or {}).get("status", {}).get("containerStatuses")
         return bool(run.key in self._groups or published or run.key in await self._left_by_others())
 
-    async def _group(self, run: Run) -> Group:
+    async def _group(self, run: Run) -> PodWorker:
         if group := self._groups.get(run.key):
             group.run = run
             return group
         found = (await self._left_by_others()).pop(run.key, ())
-        group = self._groups[run.key] = Group(run, found, probes=not self._runtime.skips_probes)
+        group = self._groups[run.key] = PodWorker(run, found, probes=not self._runtime.skips_probes)
         if any(slot.state for slot in group.slots) and group.addresses and not group.decide().over:
             try:
                 group.addresses = await self._actions.call(self._runtime.open_sandbox, run)
@@ -207,7 +207,7 @@ class RuntimeProvider(Provider):
         self._queue.add(run.key)
         return group
 
-    async def _settled(self, group: Group) -> State:
+    async def _settled(self, group: PodWorker) -> State:
         progress = Changes(group.progress)
         self._changed(group)
         with anyio.move_on_after(_SETTLE):
@@ -215,7 +215,7 @@ class RuntimeProvider(Provider):
                 await progress.wait()
         return group.report()
 
-    def _changed(self, group: Group) -> None:
+    def _changed(self, group: PodWorker) -> None:
         group.progress.notify()
         self._queue.add(group.run.key)
 
@@ -228,7 +228,7 @@ class RuntimeProvider(Provider):
             if group := self._groups.get(key):
                 self._advance(group, tasks)
 
-    def _advance(self, group: Group, tasks: TaskGroup) -> None:
+    def _advance(self, group: PodWorker, tasks: TaskGroup) -> None:
         decision = group.decide()
         if decision.over and group.kill_at == math.inf:  # of its own accord
             group.stop_within(group.grace)
@@ -247,7 +247,10 @@ class RuntimeProvider(Provider):
             self._queue.add_after(group.run.key, decision.wake_at - clock.now().timestamp())
 
     async def _act(
-        self, action: Callable[[Group, Slot], Awaitable[None]], group: Group, slot: Slot
+        self,
+        action: Callable[[PodWorker, ContainerState], Awaitable[None]],
+        group: PodWorker,
+        slot: ContainerState,
     ) -> None:
         try:
             await action(group, slot)
@@ -255,14 +258,16 @@ class RuntimeProvider(Provider):
             slot.busy = False
         self._announce(group)
 
-    async def _watch(self, group: Group, slot: Slot, scope: anyio.CancelScope) -> None:
+    async def _watch(
+        self, group: PodWorker, slot: ContainerState, scope: anyio.CancelScope
+    ) -> None:
         try:
             with scope:
-                await Examiner(self._runtime, group, slot, partial(self._announce, group)).watch()
+                await Prober(self._runtime, group, slot, partial(self._announce, group)).watch()
         except anyio.get_cancelled_exc_class():
             slot.unwatch()  # to be watched again if the lifespan is
             raise
 
-    def _announce(self, group: Group) -> None:
+    def _announce(self, group: PodWorker) -> None:
         self._changed(group)
         self.context.changed(group.run.key)

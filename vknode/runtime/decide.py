@@ -23,7 +23,7 @@ class Observed:
     """The end of its back-off."""
     holding: bool = False
     """Its postStart hook has yet to finish, which holds up the containers after it."""
-    condemned: bool = False
+    killing: bool = False
     """It is to be stopped, though the pod goes on."""
     rerun: bool = False
     """It was stopped in order to be started again, whatever its exit code."""
@@ -56,7 +56,7 @@ def decide(containers: Sequence[Observed], policy: str, now: float, *, stopping:
     later = [containers[at].not_before for at in wanted if containers[at].not_before > now]
     return Decision(
         start=[at for at in wanted if containers[at].not_before <= now],
-        stop=[at for at, each in enumerate(containers) if each.alive and each.condemned],
+        stop=[at for at, each in enumerate(containers) if each.alive and each.killing],
         wake_at=min(later, default=None),
     )
 

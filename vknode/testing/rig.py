@@ -18,9 +18,9 @@ from vknode.contract.run import Run, container_key, pod_stem
 from vknode.contract.state import Ended, Gone, RetryLater, Running, State, checked
 from vknode.errors import explain, ungrouped
 from vknode.kube.objects import Object
-from vknode.pods.containers import Viewpoint
 from vknode.pods.resolve.inputs import plain_pod
-from vknode.pods.status import pod_status
+from vknode.pods.status.containers import StatusContext
+from vknode.pods.status.pod import pod_status
 from vknode.providers.loading import check_provider, provider_config
 from vknode.runtime.base import ContainerRuntime
 from vknode.telemetry.watchdog import watch_event_loop
@@ -198,7 +198,7 @@ def _noted(subject: Subject, answer: object) -> State:
     if not isinstance(state := checked(answer), Gone):
         subject.run = replace(subject.run, handle=state.handle or subject.run.handle)
         if manifest := dict(subject.run.manifest or {}):
-            view = Viewpoint(NODE, timestamp(clock.now()), 0)
+            view = StatusContext(NODE, timestamp(clock.now()), 0)
             manifest["status"] = pod_status(manifest, state, None, view, ["127.0.0.1"])
             subject.run = replace(subject.run, manifest=manifest)
     return state

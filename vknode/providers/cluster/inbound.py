@@ -13,7 +13,7 @@ from vknode.kube.objects import (
     is_terminal,
     phase_of,
 )
-from vknode.runtime.slot import ended_from
+from vknode.runtime.state import ended_from
 
 _OVERDUE = timedelta(seconds=30)
 

@@ -13,6 +13,7 @@ from pydantic import Field, field_validator
 
 from vknode.contract.access import LogChunk, LogOptions, Stats, Streams, Usage
 from vknode.contract.context import Context
+from vknode.contract.guards import Guards
 from vknode.contract.node import NodeDescription
 from vknode.contract.pod import Pod
 from vknode.contract.run import Run
@@ -21,7 +22,6 @@ from vknode.providers.docker import images, sessions, specs
 from vknode.providers.docker.admission import unsupported_features
 from vknode.providers.docker.engine import Engine, EngineError
 from vknode.runtime.base import ContainerRuntime
-from vknode.runtime.guards import Guards
 
 _UNSTARTED = ("created", "configured", "initialized")
 _ALIVE = ("running", "paused", "stopping")

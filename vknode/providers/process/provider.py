@@ -19,6 +19,7 @@ from pydantic import ByteSize, Field
 
 from vknode.contract.access import LogChunk, LogOptions, Stats, Streams, Usage
 from vknode.contract.context import Context
+from vknode.contract.guards import Guards
 from vknode.contract.node import NodeDescription
 from vknode.contract.pod import Pod
 from vknode.contract.run import Run
@@ -28,7 +29,6 @@ from vknode.providers.process.container import Container
 from vknode.providers.process.logs import read_log
 from vknode.providers.process.shim_config import make_shim_config
 from vknode.runtime.base import ContainerRuntime
-from vknode.runtime.guards import Guards
 
 _KILLED = 137
 _BUBBLEWRAP_TRIAL = ("--dev-bind", "/", "/", "--perms", "755", "--tmpfs", "/dev", "true")

@@ -14,7 +14,7 @@ _MESSAGE_LIMIT = 4096
 
 
 @dataclass(frozen=True)
-class Viewpoint:
+class StatusContext:
     provider: str
     now: str
     restarts: int
@@ -22,7 +22,7 @@ class Viewpoint:
 
 
 def container_statuses(
-    pod: Object, state: Present, view: Viewpoint
+    pod: Object, state: Present, view: StatusContext
 ) -> tuple[list[Object], list[Object]]:
     """Of the init containers, and of the others."""
     held = container_statuses_of(pod)
@@ -62,7 +62,7 @@ def _assumed(init: Object, state: Present, held: Object) -> Present:
     return state
 
 
-def _status(spec: Object, facts: Present, held: Object, view: Viewpoint) -> Object:
+def _status(spec: Object, facts: Present, held: Object, view: StatusContext) -> Object:
     restarts = max(view.restarts + facts.restarts, held.get("restartCount", 0))
     before, last = held.get("state", {}), held.get("lastState", {})
     if restarts != held.get("restartCount", 0):
@@ -95,7 +95,7 @@ def _status(spec: Object, facts: Present, held: Object, view: Viewpoint) -> Obje
     }
 
 
-def _terminated(facts: Ended, before: Object, view: Viewpoint) -> Object:
+def _terminated(facts: Ended, before: Object, view: StatusContext) -> Object:
     if facts.exit_code is None and "terminated" in before:
         return before
     earlier = before.get("terminated") or before.get("running") or {}
@@ -115,7 +115,7 @@ def _message(facts: Waiting | Ended) -> str:
     return str(facts.message or "")[:_MESSAGE_LIMIT]
 
 
-def _identity(facts: Present, view: Viewpoint) -> str:
+def _identity(facts: Present, view: StatusContext) -> str:
     return facts.handle and f"{view.provider}://{facts.handle}"
 
 

@@ -14,36 +14,38 @@ from vknode.contract.state import Ended, Waiting
 from vknode.errors import explain
 from vknode.kube.errors import ApiError, Conflict, NotFound
 from vknode.kube.objects import Object, is_terminal
+from vknode.pods.checkpoint import Checkpoint, Stage
 from vknode.pods.ending import end, release
-from vknode.pods.record import Record, Stage
+from vknode.pods.entry import Attempt, PodEntry
 from vknode.pods.resolve.sources import Unresolvable
 from vknode.pods.starting import start
-from vknode.pods.status import Verdict, succeeded
+from vknode.pods.status.pod import PodFailure, succeeded
 from vknode.pods.tools import Tools
-from vknode.pods.tracked import Attempt, Tracked
 
-_DEADLINE = Verdict("DeadlineExceeded", "the pod was active for longer than activeDeadlineSeconds")
+_DEADLINE = PodFailure(
+    "DeadlineExceeded", "the pod was active for longer than activeDeadlineSeconds"
+)
 
 
-async def reconcile(tools: Tools, pod: Tracked) -> Outcome:
+async def reconcile(tools: Tools, pod: PodEntry) -> Outcome:
     try:
         outcome = await _step(tools, pod)
     except (NotFound, Conflict):
         return Result.NOT_SYNCED  # the watch is about to bring the news
     except Exception as error:
         reason = "FailedSync" if isinstance(error, ApiError | Unresolvable) else "ProviderError"
-        tools.publisher.complain(pod, reason, explain(error))
+        tools.publisher.record_warning(pod, reason, explain(error))
         return Result.ERROR
     if pod.kill_at == math.inf and pod.manifest and (left := _time_left(pod.manifest)) < math.inf:
         return _earlier(outcome, left)
     return outcome
 
 
-async def _step(tools: Tools, pod: Tracked) -> Outcome:
+async def _step(tools: Tools, pod: PodEntry) -> Outcome:
     if not (manifest := pod.manifest) or not pod.in_api:
         return await end(tools, pod, grace=0)
     if not pod.written and pod.record.stage is Stage.NEW:
-        pod.record = Record.of(manifest)
+        pod.record = Checkpoint.of(manifest)
     if _time_left(manifest) <= 0 and pod.kill_at == math.inf and not _is_over(pod):
         pod.verdict = _DEADLINE
     if pod.leaving or pod.verdict or is_terminal(manifest):
@@ -51,7 +53,7 @@ async def _step(tools: Tools, pod: Tracked) -> Outcome:
 
     health = tools.provider.health.value
     if not health.healthy or not tools.observer.adopted.value:  # every pod is woken when that ends
-        if health.healthy is False and pod.record == Record():
+        if health.healthy is False and pod.record == Checkpoint():
             why = Waiting(reason="ProviderNotReady", message=health.cause)
             await tools.publisher.publish(pod, why)
         return Result.DONE
@@ -71,17 +73,17 @@ async def _step(tools: Tools, pod: Tracked) -> Outcome:
     return Result.DONE
 
 
-def _is_over(pod: Tracked) -> bool:
+def _is_over(pod: PodEntry) -> bool:
     """Whether the run has ended and no other will follow."""
     if not (isinstance(state := pod.attempt.state, Ended) and pod.manifest):
         return False
     if state.preempted:
-        pod.verdict = Verdict("Preempted", state.message or "the provider took the pod away")
+        pod.verdict = PodFailure("Preempted", state.message or "the provider took the pod away")
     policy = pod.manifest["spec"]["restartPolicy"]
     return bool(pod.verdict) or not wants_restart(policy, succeeded=succeeded(pod.manifest, state))
 
 
-async def _restart(tools: Tools, pod: Tracked, ended: Ended) -> Outcome:
+async def _restart(tools: Tools, pod: PodEntry, ended: Ended) -> Outcome:
     """Show how the run ended, clear up, and move on to the next attempt."""
     if pod.record.stage is Stage.STARTED:
         containers = {
@@ -101,7 +103,7 @@ async def _restart(tools: Tools, pod: Tracked, ended: Ended) -> Outcome:
     return Recheck(0)
 
 
-async def _update(tools: Tools, pod: Tracked) -> Outcome:
+async def _update(tools: Tools, pod: PodEntry) -> Outcome:
     assert pod.manifest
     given = pod.attempt.pod
     edited = not given or _intent(given.manifest) != _intent(pod.manifest)

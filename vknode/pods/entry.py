@@ -11,9 +11,9 @@ from vknode.contract.restarts import lost
 from vknode.contract.run import Run
 from vknode.contract.state import Ended, Gone, Present, State
 from vknode.kube.objects import Object
-from vknode.pods.record import Record, Stage
+from vknode.pods.checkpoint import Checkpoint, Stage
 from vknode.pods.resolve.resolver import Needs
-from vknode.pods.status import Verdict
+from vknode.pods.status.pod import PodFailure
 
 _START_DELAYS = (0.1, 15)
 
@@ -40,7 +40,7 @@ class Attempt:
 
 
 @dataclass(slots=True, eq=False)
-class Tracked:
+class PodEntry:
     id: str
     """The pod's UID, or an orphan's key."""
     stem: str
@@ -48,13 +48,13 @@ class Tracked:
     node: str
     manifest: Object | None
     """As last seen. None for an orphan."""
-    record: Record
+    record: Checkpoint
     in_api: bool = True
     written: bool = False
     """Whether we may have written the record. Until then, the published one is the truth."""
     attempt: Attempt = field(default_factory=Attempt)
     needs: Needs = field(default_factory=Needs)
-    verdict: Verdict | None = None
+    verdict: PodFailure | None = None
     kill_at: float = math.inf
     removed: bool = False
     complaint: str = ""

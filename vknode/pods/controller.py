@@ -19,13 +19,13 @@ from vknode.kube.connection import Connection
 from vknode.kube.events import Recorder
 from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, phase_of, uid_of
-from vknode.pods.observer import Observer
-from vknode.pods.publisher import Publisher
-from vknode.pods.record import Record, Stage
+from vknode.pods.checkpoint import Checkpoint, Stage
+from vknode.pods.entry import PodEntry
+from vknode.pods.poller import Poller
+from vknode.pods.reconciler import reconcile
 from vknode.pods.resolve.resolver import Resolver
-from vknode.pods.sync import reconcile
+from vknode.pods.status.publisher import Publisher
 from vknode.pods.tools import PodOptions, Tools
-from vknode.pods.tracked import Tracked
 from vknode.provider_client import ProviderClient
 from vknode.telemetry.failures import FailureLog
 from vknode.telemetry.metrics import PODS, QUEUE_DEPTH, QUEUE_WAIT
@@ -33,7 +33,7 @@ from vknode.telemetry.metrics import PODS, QUEUE_DEPTH, QUEUE_WAIT
 log = structlog.get_logger()
 
 
-class Pods:
+class PodController:
     def __init__(
         self,
         connection: Connection,
@@ -44,10 +44,10 @@ class Pods:
     ) -> None:
         names = provider.spec.node_names
         self._nodes = {node_prefix(provider.owner, name): name for name in names}
-        self._tracked: dict[str, Tracked] = {}  # by UID, or by key for an orphan
-        self._by_stem: dict[str, Tracked] = {}
-        self._by_name: dict[tuple[str, str], Tracked] = {}
-        self._by_node: dict[str, set[Tracked]] = {name: set() for name in names}
+        self._tracked: dict[str, PodEntry] = {}  # by UID, or by key for an orphan
+        self._by_stem: dict[str, PodEntry] = {}
+        self._by_name: dict[tuple[str, str], PodEntry] = {}
+        self._by_node: dict[str, set[PodEntry]] = {name: set() for name in names}
         self._informer = Informer(
             connection.watches,
             "/api/v1/pods",
@@ -61,7 +61,7 @@ class Pods:
         self._tools = Tools(
             provider=provider,
             controller=controller,
-            observer=Observer(provider, self._tracked.values, self._wake),
+            observer=Poller(provider, self._tracked.values, self._wake),
             publisher=Publisher(
                 connection.requests,
                 self._informer,
@@ -124,12 +124,12 @@ class Pods:
         elif manifest:
             node = manifest["spec"]["nodeName"]
             stem = pod_stem(self._tools.provider.owner, node, uid)
-            pod = Tracked(uid, stem, node, manifest, Record.of(manifest))
+            pod = PodEntry(uid, stem, node, manifest, Checkpoint.of(manifest))
             self._tracked[uid] = self._by_stem[stem] = self._by_name[pod.name] = pod
             self._by_node[node].add(pod)
         self._wake(uid)
 
-    def _owner_of(self, key: str) -> Tracked | None:
+    def _owner_of(self, key: str) -> PodEntry | None:
         if not (parts := parse_key(key)):
             return None
         return self._tracked.get(parts.pod_key) or self._by_stem.get(parts.stem)
@@ -184,9 +184,9 @@ class Pods:
         if (pod := self._by_stem.get(parts.stem)) and pod.claims(parts.attempt):
             return
         log.info("pod.orphan_found", key=run.key)
-        record = Record(Stage.STARTED, parts.attempt, run.handle)
+        record = Checkpoint(Stage.STARTED, parts.attempt, run.handle)
         node = self._nodes[parts.node_prefix]
-        self._tracked[run.key] = Tracked(run.key, parts.stem, node, None, record, in_api=False)
+        self._tracked[run.key] = PodEntry(run.key, parts.stem, node, None, record, in_api=False)
         self._wake(run.key)
 
     def _count(self, phase: str) -> int:

@@ -11,10 +11,10 @@ from vknode.kube.errors import Conflict, Invalid
 from vknode.kube.events import Recorder, Subject
 from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, conditions_of, is_terminal, path_of
-from vknode.pods.containers import Viewpoint
-from vknode.pods.record import CONDITION, Record
-from vknode.pods.status import pod_status, status_patch
-from vknode.pods.tracked import Tracked
+from vknode.pods.checkpoint import CONDITION, Checkpoint
+from vknode.pods.entry import PodEntry
+from vknode.pods.status.containers import StatusContext
+from vknode.pods.status.pod import pod_status, status_patch
 from vknode.values import timestamp
 
 log = structlog.get_logger()
@@ -37,7 +37,7 @@ class Publisher:
         self._provider = provider
         self._hosts = hosts
 
-    async def publish(self, pod: Tracked, state: Present, *, exclusive: bool = False) -> None:
+    async def publish(self, pod: PodEntry, state: Present, *, exclusive: bool = False) -> None:
         """Write what differs, record included. Raises ApiError.
 
         An `exclusive` write fails with Conflict unless the pod is exactly as we last saw it.
@@ -45,32 +45,32 @@ class Publisher:
         if not (manifest := pod.manifest) or not pod.in_api or is_terminal(manifest):
             return
         now = timestamp(clock.now())
-        view = Viewpoint(self._provider, now, pod.record.restarts)
+        view = StatusContext(self._provider, now, pod.record.restarts)
         wanted = pod_status(manifest, state, pod.verdict, view, self._hosts)
         record = []
-        if pod.record != Record() or CONDITION in conditions_of(manifest):
+        if pod.record != Checkpoint() or CONDITION in conditions_of(manifest):
             record = [pod.record.condition(pod.key)]
         wanted["conditions"] += record
         try:
             await self._write(pod, manifest, status_patch(manifest, wanted, now), exclusive)
         except Invalid as error:
-            self.complain(pod, "StatusRefused", f"the provider's state was refused: {error}")
+            self.record_warning(pod, "StatusRefused", f"the provider's state was refused: {error}")
             essentials = {"conditions": record}
             if is_terminal({"status": wanted}):
                 essentials["phase"] = wanted["phase"]
             await self._write(pod, manifest, status_patch(manifest, essentials, now), exclusive)
 
-    async def delete(self, pod: Tracked) -> None:
+    async def delete(self, pod: PodEntry) -> None:
         assert pod.manifest
         await self._client.delete(path_of(pod.manifest), pod.id)
 
-    def complain(self, pod: Tracked, reason: str, message: str) -> None:
+    def record_warning(self, pod: PodEntry, reason: str, message: str) -> None:
         """A warning, unless it is the same as the last one."""
         if message != pod.complaint:
             pod.complaint = message
             self.event(pod, reason, message, warning=True)
 
-    def event(self, pod: Tracked, reason: str, message: str, *, warning: bool = False) -> None:
+    def event(self, pod: PodEntry, reason: str, message: str, *, warning: bool = False) -> None:
         name = pod.key
         if pod.manifest:
             metadata = pod.manifest["metadata"]
@@ -81,7 +81,7 @@ class Publisher:
         report("pod.event", pod=name, reason=reason, message=message)
 
     async def _write(
-        self, pod: Tracked, manifest: Object, patch: Object | None, exclusive: bool
+        self, pod: PodEntry, manifest: Object, patch: Object | None, exclusive: bool
     ) -> None:
         if not patch:
             return
@@ -99,7 +99,7 @@ class Publisher:
         self._informer.wrote(answer)
         self._announce(pod, manifest["status"], patch)
 
-    def _announce(self, pod: Tracked, before: Object, patch: Object) -> None:
+    def _announce(self, pod: PodEntry, before: Object, patch: Object) -> None:
         """Events follow from changes of the status, so a restart of the agent repeats none."""
         if patch.get("reason"):
             self.event(pod, patch["reason"], patch.get("message", ""), warning=True)

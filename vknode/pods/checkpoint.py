@@ -25,7 +25,7 @@ class Stage(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class Checkpoint:
     stage: Stage = Stage.NEW
     attempt: int = 0
     handle: str = ""
@@ -38,10 +38,10 @@ class Record:
     previous: str | None = None
     """The handle of the attempt before this one, if the provider still has that."""
 
-    def successor(self, ended: Ended, now: float, *, vanished: bool) -> "Record":
+    def successor(self, ended: Ended, now: float, *, vanished: bool) -> "Checkpoint":
         streak = next_streak(self.streak, ended)
         finished = min(now, ended.finished_at.timestamp()) if ended.finished_at else now
-        return Record(
+        return Checkpoint(
             attempt=self.attempt + 1,
             ran=self.ran + (self.stage is Stage.STARTED),
             streak=streak,

@@ -7,11 +7,11 @@ from vknode.contract.restarts import is_sidecar
 from vknode.contract.state import Ended, Present, Waiting
 from vknode.kube.conditions import condition, differs, merged
 from vknode.kube.objects import Object, conditions_of, phase_of
-from vknode.pods.containers import Viewpoint, container_statuses, exit_code
+from vknode.pods.status.containers import StatusContext, container_statuses, exit_code
 
 
 @dataclass(frozen=True)
-class Verdict:
+class PodFailure:
     """A reason to fail the pod, whatever its containers' exit codes."""
 
     reason: str
@@ -24,7 +24,11 @@ def succeeded(pod: Object, ended: Ended) -> bool:
 
 
 def pod_status(
-    pod: Object, state: Present, verdict: Verdict | None, view: Viewpoint, hosts: Sequence[str]
+    pod: Object,
+    state: Present,
+    verdict: PodFailure | None,
+    view: StatusContext,
+    hosts: Sequence[str],
 ) -> Object:
     """Our fields of the status. An Ended state is the pod's end: nothing will restart."""
     inits, mains = container_statuses(pod, state, view)

@@ -16,12 +16,12 @@ from vknode.contract.state import Ended, Present, Running, Waiting
 from vknode.kube.objects import container_statuses_of
 from vknode.runtime.decide import Decision, Role, decide, needs_start
 from vknode.runtime.handlers import handlers_of
-from vknode.runtime.slot import Slot
+from vknode.runtime.state import ContainerState
 
 _UNPROBED: Mapping[str, Any] = {}
 
 
-class Group:
+class PodWorker:
     __slots__ = ("abrupt", "addresses", "kill_at", "pod", "policy", "progress", "run", "slots")
 
     def __init__(self, run: Run, found: Iterable[Run], *, probes: bool) -> None:
@@ -45,7 +45,9 @@ class Group:
             *((each, Role.MAIN) for each in spec.get("containers", ())),
         ]
         self.slots = [
-            Slot(each["name"], at, role, each if probes and any(handlers_of(each)) else _UNPROBED)
+            ContainerState(
+                each["name"], at, role, each if probes and any(handlers_of(each)) else _UNPROBED
+            )
             for at, (each, role) in enumerate(roles)
         ]
         for name, published in container_statuses_of(manifest).items():
@@ -59,15 +61,15 @@ class Group:
             return
         position, attempt = parts.container
         missing = range(len(self.slots), position + 1)
-        self.slots += (Slot("", at, Role.MAIN, _UNPROBED) for at in missing)
+        self.slots += (ContainerState("", at, Role.MAIN, _UNPROBED) for at in missing)
         slot = self.slots[position]
         if attempt >= slot.next_attempt:
             slot.suspect(attempt, found.handle)
 
-    def slot(self, name: str) -> Slot:
+    def slot(self, name: str) -> ContainerState:
         return {slot.name: slot for slot in self.slots}[name]
 
-    def run_of(self, slot: Slot, attempt: int | None = None) -> Run:
+    def run_of(self, slot: ContainerState, attempt: int | None = None) -> Run:
         attempt = slot.attempt if attempt is None else attempt
         handles = {slot.attempt: slot.handle}
         if slot.previous:
@@ -116,7 +118,7 @@ class Group:
     def busy(self) -> bool:
         return any(slot.busy for slot in self.slots)
 
-    def restarts(self, slot: Slot) -> bool:
+    def restarts(self, slot: ContainerState) -> bool:
         return not self.decide().over and needs_start(slot.observed, self.policy)
 
     def report(self) -> Present:

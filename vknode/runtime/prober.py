@@ -9,16 +9,20 @@ import anyio
 from vknode.concurrency import leader_deadline
 from vknode.errors import explain
 from vknode.runtime.base import ContainerRuntime
-from vknode.runtime.group import Group
 from vknode.runtime.handlers import Failed, addressed
-from vknode.runtime.slot import Slot
+from vknode.runtime.pod_worker import PodWorker
+from vknode.runtime.state import ContainerState
 
 
-class Examiner:
+class Prober:
     """For a slot's current attempt. Cancel whatever it does when that has ended."""
 
     def __init__(
-        self, runtime: ContainerRuntime, group: Group, slot: Slot, changed: Callable[[], None]
+        self,
+        runtime: ContainerRuntime,
+        group: PodWorker,
+        slot: ContainerState,
+        changed: Callable[[], None],
     ) -> None:
         self._runtime = runtime
         self._group = group

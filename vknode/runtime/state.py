@@ -18,7 +18,7 @@ _LEAST_DELAY = 0.1
 
 
 @dataclass(frozen=True, slots=True)
-class Sentence:
+class KillRequest:
     """The decision to stop one container of a pod that goes on."""
 
     why: str
@@ -27,7 +27,7 @@ class Sentence:
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class ContainerState:
     name: str
     position: int
     role: Role
@@ -40,7 +40,7 @@ class Slot:
     previous: Ended | None = None
     streak: int = 0
     not_before: float = 0
-    hindrance: Waiting | None = None
+    waiting_reason: Waiting | None = None
     """Why the next attempt could not be started."""
     failed_starts: int = 0
     unsure: bool = False
@@ -56,7 +56,7 @@ class Slot:
     started: bool = True
     ready: bool = True
     """These three are the word of its hook and its probes, as against the runtime's."""
-    sentence: Sentence | None = None
+    sentence: KillRequest | None = None
     work: anyio.CancelScope | None = None
     """Around what should not outlast the pod's wish to start it."""
     watch: anyio.CancelScope | None = None
@@ -84,7 +84,7 @@ class Slot:
             state=self.probed,
             not_before=self.not_before,
             holding=self.holding,
-            condemned=self.sentence is not None,
+            killing=self.sentence is not None,
             rerun=bool(self.sentence and self.sentence.rerun),
         )
 
@@ -93,7 +93,7 @@ class Slot:
         return clock.now().timestamp() - began.timestamp() if began else 0
 
     def condemn(self, why: str, grace: float, *, rerun: bool) -> None:
-        self.sentence = self.sentence or Sentence(why, anyio.current_time() + grace, rerun)
+        self.sentence = self.sentence or KillRequest(why, anyio.current_time() + grace, rerun)
 
     @property
     def kill_at(self) -> float:
@@ -117,7 +117,7 @@ class Slot:
         """Move on to an attempt that may exist."""
         self.previous = self.state if isinstance(self.state, Ended) else None
         self.attempt, self.handle, self.unsure = attempt, handle, True
-        self.state, self.sentence = self.hindrance or Waiting(), None
+        self.state, self.sentence = self.waiting_reason or Waiting(), None
         self.unwatch()
         self._expect_probes()
 
@@ -131,7 +131,7 @@ class Slot:
             self.attempt -= self.state is not None
             self.handle = self.state.handle if self.state else ""
             return
-        self.hindrance, self.failed_starts = None, 0
+        self.waiting_reason, self.failed_starts = None, 0
         state = lost(state) if isinstance(state, Gone) else state
         self.handle = state.handle or self.handle
         began = before.started_at if isinstance(before, Running) else None
@@ -149,7 +149,10 @@ class Slot:
         if delay is None:
             delay = _RETRY_DELAYS[min(self.failed_starts, len(_RETRY_DELAYS) - 1)]
         self.failed_starts += 1
-        self.hindrance, self.not_before = why, clock.now().timestamp() + max(delay, _LEAST_DELAY)
+        self.waiting_reason, self.not_before = (
+            why,
+            clock.now().timestamp() + max(delay, _LEAST_DELAY),
+        )
 
     def restore(self, status: Mapping[str, Any]) -> None:
         """Carry on from a published container status."""
@@ -178,8 +181,8 @@ class Slot:
             message = f"back-off {delay}s restarting failed container {self.name}"
             waiting = Waiting(reason="CrashLoopBackOff", message=message) if delay else Waiting()
             previous = state
-            state = self.hindrance or waiting
-        state = state or self.hindrance or Waiting()
+            state = self.waiting_reason or waiting
+        state = state or self.waiting_reason or Waiting()
         return replace(state, handle=self.handle, restarts=restarts, previous=previous)
 
 

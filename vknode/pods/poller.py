@@ -12,7 +12,7 @@ from vknode.concurrency.backoff import Backoff
 from vknode.concurrency.broadcast import Broadcast, Changes, Notifier
 from vknode.contract.state import RetryLater
 from vknode.errors import explain
-from vknode.pods.tracked import Tracked
+from vknode.pods.entry import PodEntry
 from vknode.provider_client import ProviderClient
 from vknode.telemetry.failures import FailureLog
 
@@ -20,18 +20,18 @@ _CLOSE_INTERVAL = 1
 _LEAST_INTERVAL = 0.02
 
 
-class Observer:
+class Poller:
     def __init__(
         self,
         provider: ProviderClient,
-        everything: Callable[[], Iterable[Tracked]],
+        everything: Callable[[], Iterable[PodEntry]],
         wake: Callable[[str], None],
     ) -> None:
         self._provider = provider
         self._everything = everything
         self._wake = wake
-        self._hinted: set[Tracked] = set()
-        self._awaited: set[Tracked] = set()
+        self._hinted: set[PodEntry] = set()
+        self._awaited: set[PodEntry] = set()
         self._requests = Notifier()
         self._failures = FailureLog("provider.observe")
         self._backoff = Backoff(_CLOSE_INTERVAL, provider.declared.poll_interval)
@@ -39,11 +39,11 @@ class Observer:
         self.adopted = Broadcast(False)
         """Whether the provider has been asked about the runs that were there at the start."""
 
-    def hint(self, pod: Tracked) -> None:
+    def hint(self, pod: PodEntry) -> None:
         self._hinted.add(pod)
         self._requests.notify()
 
-    def look_soon(self, pod: Tracked) -> None:
+    def look_soon(self, pod: PodEntry) -> None:
         """Observe within a second, and then wake the pod even if nothing has changed."""
         self._awaited.add(pod)
         self._requests.notify()
@@ -74,7 +74,7 @@ class Observer:
                 due = min(next_poll, next_look) if self._awaited else next_poll
                 await changes.wait(due - anyio.current_time())
 
-    async def _observe(self, batch: set[Tracked]) -> bool:
+    async def _observe(self, batch: set[PodEntry]) -> bool:
         pods = {pod.key: pod for pod in batch if pod.observable}
         try:
             runs = {key: pod.run for key, pod in pods.items()}

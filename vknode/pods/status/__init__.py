@@ -1,0 +1,1 @@
+"""Deriving a pod's status from what the provider reports, and publishing it."""
