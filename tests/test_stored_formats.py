@@ -10,7 +10,7 @@ from vknode.contract.run import parse_key, pod_stem
 from vknode.kube.kubeconfig import Target
 from vknode.node.duplicates import DuplicateAgentDetector
 from vknode.node.handover import Handover
-from vknode.pods.checkpoint import Checkpoint, Stage
+from vknode.pods.checkpoint import Checkpoint, Stage, read_checkpoint
 from vknode.providers.cluster.outbound import patch_for
 from vknode.providers.process.container import Container
 from vknode.providers.process.logs import read_log
@@ -30,7 +30,7 @@ def test_a_pods_record_of_version_1():
         '"previous":""}'
     )
     current = {"type": "vknode/Run", "status": "True", "reason": "Started", "message": message}
-    record = Checkpoint.of({"status": {"conditions": [current]}})
+    record = read_checkpoint({"status": {"conditions": [current]}})
     assert record == Checkpoint(Stage.STARTED, 2, "7", 1, 2, 5, "")
     assert record.condition("k") == current
 

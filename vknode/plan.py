@@ -17,7 +17,7 @@ from vknode.node.controller import NodeTiming
 from vknode.node.desired import NodeOptions
 from vknode.node.election import ElectionTiming, LeaderLease
 from vknode.node.lease import LeaseTiming
-from vknode.pods.tools import PodOptions
+from vknode.pods.controller import PodOptions
 from vknode.provider_client import ProviderSpec
 from vknode.providers.loading import check_provider, find_provider, provider_config, provider_name
 from vknode.settings.model import Settings

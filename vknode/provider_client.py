@@ -14,9 +14,10 @@ from collections.abc import (
 )
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import anyio
 import structlog
@@ -25,19 +26,31 @@ from pydantic import BaseModel
 
 from vknode.concurrency import leader_deadline
 from vknode.concurrency.broadcast import Broadcast
-from vknode.concurrency.calls import Calls
+from vknode.concurrency.calls import Calls, exit_as_error
 from vknode.concurrency.generators import closing
 from vknode.concurrency.supervise import supervise
 from vknode.contract.access import LogChunk, LogOptions, Stats, Streams
+from vknode.contract.answers import (
+    Warn,
+    answers_for,
+    as_text,
+    blocked_by,
+    checked,
+    checked_runs,
+    checked_usage,
+    require,
+)
 from vknode.contract.context import Context
 from vknode.contract.node import NodeDescription
 from vknode.contract.pod import Pod
 from vknode.contract.provider import BaseProvider, Provider, overrides
 from vknode.contract.run import Run
-from vknode.contract.state import RetryLater, State, checked
+from vknode.contract.state import RetryLater, State
 from vknode.errors import FatalError, explain
+from vknode.runtime.actions import Host
 from vknode.runtime.adapter import RuntimeProvider
 from vknode.runtime.base import ContainerRuntime
+from vknode.runtime.pod_worker import PodWorker
 from vknode.state_directory import StateDirectory
 from vknode.telemetry.metrics import PROVIDER_CALLS, PROVIDER_ERRORS
 
@@ -48,7 +61,7 @@ _TEARDOWN_DEADLINE = 0.7
 
 @dataclass(frozen=True, kw_only=True)
 class ProviderSpec:
-    """All that is needed to create a provider, bar the cluster."""
+    """All that is needed to create a provider, except the cluster."""
 
     cls: type[BaseProvider]
     name: str
@@ -85,6 +98,7 @@ class ProviderClient:
         self.on_changed: Callable[[str], None] = lambda key: None
         self.on_node_changed: Callable[[str], None] = lambda name: None
         self.on_event: Callable[[str, str, str, bool], None] = lambda *_: None
+        self.host = Host()
         self._state = spec.state_directory(owner)
         self._loop = asyncio.get_running_loop()
         self._calls = Calls()
@@ -92,22 +106,36 @@ class ProviderClient:
         self._failure = ""
         self.declared = self._create(addresses)
         """For reading what it declares. Its methods are called only from here."""
+        self._adapter = self.declared if isinstance(self.declared, RuntimeProvider) else None
+        self.runtime = self._adapter.runtime if self._adapter else None
+        """The same, if it is a ContainerRuntime."""
+        writes_volumes = bool(self.runtime and self.runtime.local_volumes)
+        self.takes_updates = writes_volumes or overrides(self.runtime or self.declared, "update")
 
-    @property
-    def takes_updates(self) -> bool:
-        return overrides(self.declared, "update")
+    def worker(self, key: str) -> PodWorker | None:
+        return self._adapter.workers.get(key) if self._adapter else None
 
-    def busy(self, key: str) -> bool:
-        return self._calls.busy(key)
+    def refusal(self, manifest: Mapping[str, Any]) -> str | None:
+        with exit_as_error():
+            return self.declared.refusal(manifest)
 
     async def ping(self, timeout: float) -> None:
         await self._call("ping", self.declared.ping, timeout=timeout)
 
     async def describe_node(self, name: str) -> NodeDescription:
-        return await self._call(("node", name), self.declared.describe_node, name)
+        description = await self._call(("node", name), self.declared.describe_node, name)
+        require(description, NodeDescription, "description of the node")
+        return description
 
     async def start(self, run: Run, pod: Pod) -> State:
-        return checked(await self._call(run.key, self.declared.start, run, pod))
+        try:
+            answer = await self._call(run.key, self.declared.start, run, pod)
+        except RetryLater as error:
+            blocked_by(error, self._warner(run.key))
+            raise
+        if not (state := self._checked(run.key, answer)):
+            raise TypeError("the provider's start returned no state")
+        return state
 
     async def update(self, run: Run, pod: Pod) -> None:
         await self._call(run.key, self.declared.update, run, pod)
@@ -116,35 +144,43 @@ class ProviderClient:
         # A provider may sit out the grace period inside the call.
         timeout = self.declared.call_timeout + grace
         state = await self._call(run.key, self.declared.stop, run, grace, timeout=timeout)
-        return None if state is None else checked(state)
+        return None if state is None else self._checked(run.key, state)
 
     async def remove(self, run: Run) -> None:
         await self._call(run.key, self.declared.remove, run)
 
     async def discover(self) -> list[Run]:
-        return list(await self._call("discover", self.declared.discover))
+        return list(
+            checked_runs(await self._call("discover", self.declared.discover), self._warner(""))
+        )
 
-    async def observe(self, runs: Mapping[str, Run]) -> dict[str, State]:
-        """Observe those of `runs` that are in no other call."""
+    async def observe(self, runs: Sequence[Run]) -> dict[str, State | None]:
+        """Observe those of `runs` that are in no other call. None stands for a bad answer."""
+        by_key, timeout = {run.key: run for run in runs}, self.declared.call_timeout
 
-        async def observe(free: list[str]) -> dict[str, State]:
-            states = await self.declared.observe([runs[key] for key in free]) if free else {}
-            return {key: checked(states[key]) for key in free if key in states}
+        async def observe(free: list[str]) -> dict[str, State | None]:
+            answer = await self.declared.observe([by_key[key] for key in free]) if free else {}
+            return {
+                key: self._checked(key, said) for key, said in answers_for(free, answer).items()
+            }
 
-        timeout = self.declared.call_timeout
         with _measured("observe"):
             await self._wait_up(timeout)
-            return await self._calls.call_batch("observe", runs, observe, timeout)
+            return await self._calls.call_batch("observe", by_key, observe, timeout)
 
     async def logs(self, run: Run, options: LogOptions) -> AsyncGenerator[LogChunk, None]:
         async with self._for_a_user("logs"), closing(self.declared.logs(run, options)) as chunks:
             async for chunk in chunks:
+                require(chunk, LogChunk, "piece of a log")
+                require(chunk.data, bytes | bytearray, "LogChunk.data")
+                require(chunk.time, datetime | None, "LogChunk.time")
                 yield chunk
                 await anyio.lowlevel.checkpoint()  # a provider that never waits must not starve us
 
     async def exec(self, run: Run, command: Sequence[str], streams: Streams) -> int:
         async with self._for_a_user("exec"):
-            return await self.declared.exec(run, command, streams)
+            require(code := await self.declared.exec(run, command, streams), int, "exit code")
+            return code
 
     async def attach(self, run: Run, streams: Streams) -> None:
         async with self._for_a_user("attach"):
@@ -157,14 +193,31 @@ class ProviderClient:
 
     async def stats(self, node: str, runs: Sequence[Run]) -> Stats:
         async with self._for_a_user("stats"):
-            return await self._call(("stats", node), self.declared.stats, node, runs)
+            stats = await self._call(("stats", node), self.declared.stats, node, runs)
+        require(stats, Stats, "stats")
+        usages = (
+            (key, checked_usage(usage, self._warner(key[0])))
+            for key, usage in stats.containers.items()
+        )
+        return Stats(
+            containers={key: usage for key, usage in usages if usage},
+            node=stats.node and checked_usage(stats.node, self._warner("")),
+        )
+
+    def _checked(self, key: str, answer: Any) -> State | None:
+        """The adapter has checked its runtime's answers itself."""
+        return cast(State, answer) if self._adapter else checked(answer, self._warner(key))
+
+    def _warner(self, key: str) -> Warn:
+        return partial(self.host.bad_answer, key)
 
     @asynccontextmanager
     async def _for_a_user(self, feature: str) -> AsyncIterator[None]:
         await self._wait_up(self.declared.call_timeout)
         await leader_deadline.confirm()
         try:
-            yield
+            with exit_as_error():
+                yield
         except NotImplementedError:
             raise Unsupported(f"provider {self.spec.name} does not support {feature}") from None
 
@@ -197,14 +250,16 @@ class ProviderClient:
             node_addresses=tuple(addresses),
             owner=self.owner,
             log=structlog.get_logger(provider=spec.name),
-            changed=lambda key: self._hint(self.on_changed, key),
+            changed=lambda key: self._hint(self.on_changed, str(key)),
             node_changed=lambda name: self._hint(self.on_node_changed, name),
-            _event=lambda *event: self._hint(self.on_event, *event),
+            _event=lambda key, reason, message, warning: self._hint(
+                self.on_event, str(key), as_text(reason), as_text(message), bool(warning)
+            ),
             _state_dir=self._state.claim,
         )
         try:
             if issubclass(spec.cls, ContainerRuntime):
-                return RuntimeProvider(context, spec.cls)
+                return RuntimeProvider(context, spec.cls, self.host)
             return cast(Provider, spec.cls(context))
         except Exception as error:
             raise FatalError(f"provider {spec.name} cannot be created: {explain(error)}") from error

@@ -20,6 +20,7 @@ JOB = 'echo $$ > group; ("$@"; echo $? > new; mv new code) &'
 class Jobs(Provider):
     Config = Guards
     poll_interval = 1
+    repeats_stop = False
 
     def refusal(self, manifest):
         if [bool(each.get("command")) for each in manifest["spec"]["containers"]] != [True]:
@@ -27,13 +28,13 @@ class Jobs(Provider):
         return self.context.config.refusal(manifest)
 
     async def start(self, run, pod):
-        main, folder = pod.containers[0], self.context.state_dir / run.key
-        folder.mkdir()
-        with (folder / "log").open("wb") as log:
+        main, directory = pod.containers[0], self.context.state_dir / run.key
+        directory.mkdir()
+        with (directory / "log").open("wb") as log:
             fcntl.flock(log, fcntl.LOCK_EX)  # the job inherits the lock, and holds it for life
             await anyio.run_process(
                 ["sh", "-c", JOB, "sh", *main.command, *main.args],
-                cwd=folder,
+                cwd=directory,
                 env={"PATH": os.defpath, **main.env},
                 stdout=log,
                 stderr=log,
@@ -45,30 +46,30 @@ class Jobs(Provider):
         return {run.key: self.state(self.context.state_dir / run.key) for run in runs}
 
     async def stop(self, run, grace):
-        folder = self.context.state_dir / run.key
-        if isinstance(self.state(folder), Running):
+        directory = self.context.state_dir / run.key
+        if isinstance(self.state(directory), Running):
             with suppress(ProcessLookupError):
-                group = int((folder / "group").read_text())
+                group = int((directory / "group").read_text())
                 os.killpg(group, signal.SIGTERM if grace else signal.SIGKILL)
 
     async def remove(self, run):
         shutil.rmtree(self.context.state_dir / run.key, ignore_errors=True)
 
     async def discover(self):
-        return [Run(key=folder.name) for folder in self.context.state_dir.iterdir()]
+        return [Run(key=directory.name) for directory in self.context.state_dir.iterdir()]
 
     async def logs(self, run, options):
         async with await anyio.open_file(self.context.state_dir / run.key / "log", "rb") as log:
             async for line in log:
                 yield LogChunk(data=line)
 
-    def state(self, folder):
+    def state(self, directory):
         try:
-            with (folder / "log").open() as log:
+            with (directory / "log").open() as log:
                 fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return Running()
         except FileNotFoundError:
             return Gone()
-        code = folder / "code"
+        code = directory / "code"
         return Ended(exit_code=int(code.read_text()) if code.exists() else None)

@@ -79,13 +79,10 @@ async def test_errors_back_off_without_giving_up_and_any_other_outcome_resets_th
     assert len(logs.named("task.crashed")) == 1
 
 
-async def test_a_reconcile_that_is_release_worker_keeps_its_key_but_not_its_worker():
-    async def reconcile(controller, key):
-        async with controller.release_worker():
-            return await slow(controller, key)
-
-    async with running(reconcile, workers=1) as (queue, turns):
-        for key in "abca":
-            queue.add(key)
-            await anyio.sleep(1)
-    assert turns == [("a", 0), ("b", 1), ("c", 2), ("a", 10)]
+async def test_a_long_back_off_does_not_make_a_key_miss_its_own_timer():
+    outcomes = [*[Result.ERROR] * 20, Recheck(2, failed=True), Recheck(500, failed=True)]
+    async with running(answering(*outcomes)) as (queue, turns):
+        queue.add("a")
+    gaps = [later - earlier for (_, earlier), (_, later) in pairwise(turns)]
+    assert round(gaps[20]) == 2
+    assert 24 <= gaps[21] <= 30

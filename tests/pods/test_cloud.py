@@ -11,7 +11,7 @@ from tests.support.space import container, status_of, terminated, waiting
 from tests.support.waiting import until
 from vknode import Ended, PermanentError, RetryLater, Running
 from vknode.concurrency import controller
-from vknode.pods import entry
+from vknode.pods import state
 
 
 def test_a_rate_limit_shows_and_is_waited_out(space, start_agent, cloud):
@@ -73,7 +73,7 @@ def test_a_create_that_raises_and_had_no_effect_is_tried_under_a_new_key(space, 
 
 
 def test_fifty_failed_creates_and_deletes_converge(space, start_agent, cloud, monkeypatch):
-    monkeypatch.setattr(entry, "_START_DELAYS", (0.001, 0.01))
+    monkeypatch.setattr(state, "_DELAYS", (0.001, 0.01))
     monkeypatch.setattr(controller, "_ERROR_DELAYS", (0.001, 0.01))
     cloud.provider.idempotent_start = True
     cloud.faults.update({step: [RuntimeError("down")] * 50 for step in ("start", "stop", "remove")})
@@ -224,7 +224,7 @@ def test_what_the_provider_has_not_declared_is_refused_by_name(space, start_agen
 def test_200_pods_that_are_slow_to_start_or_stop_hold_up_no_other(space, start_agent, cloud, logs):
     cloud.faults["start"] = [0] * 100 + [600] * 100
     cloud.faults["stop"] = [600] * 100
-    cloud.provider.call_timeout = 3600
+    cloud.provider.call_timeout, cloud.provider.max_concurrent_starts = 3600, None
     start_agent(cloud.provider, metrics_addr="127.0.0.1:0")
     for number in range(100):
         space.run(f"stops-{number}", automountServiceAccountToken=False)

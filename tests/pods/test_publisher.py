@@ -10,8 +10,9 @@ from vknode.kube.errors import Conflict, NotFound
 from vknode.kube.events import Recorder
 from vknode.kube.informer import Informer
 from vknode.kube.kubeconfig import find_target
-from vknode.pods.checkpoint import Checkpoint
+from vknode.pods.checkpoint import Checkpoint, Stage
 from vknode.pods.entry import PodEntry
+from vknode.pods.state import Active
 from vknode.pods.status.publisher import Publisher
 
 
@@ -20,11 +21,11 @@ async def test_neither_a_status_nor_a_delete_reaches_a_successor(control_plane, 
     old = space.run()
     space.delete(grace=0)
     new = space.run()
-    pod = PodEntry(old["metadata"]["uid"], "stem", space.name, old, Checkpoint())
+    pod = PodEntry(old["metadata"]["uid"], "stem", old, Active(Checkpoint(Stage.STARTED)), print)
     async with connect(partial(find_target, control_plane.kubeconfig, None)) as connection:
         client = connection.requests
-        cache = Informer(client, "/api/v1/pods", {}, lambda *_: None)
-        publisher = Publisher(client, cache, Recorder(client), "mock", [])
+        informer = Informer(client, "/api/v1/pods", {}, lambda *_: None)
+        publisher = Publisher(client, informer, Recorder(client), "mock", [])
         with pytest.raises(NotFound):
             await publisher.publish(pod, Running())
         with pytest.raises(Conflict):

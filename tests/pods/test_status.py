@@ -59,7 +59,7 @@ def test_phase_and_conditions(state, phase, true_conditions):
 
 
 def test_times_that_the_provider_does_not_give_are_set_once():
-    running = published(Running())
+    running = published(Running(containers={"init": OK}))
     assert status_patch(running, published(Running(), running, "t2")["status"], "t2") is None
     ended = published(Ended(), running, "t3")
     assert terminated(ended, "a") == {

@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
@@ -10,6 +11,7 @@ import structlog
 
 from vknode import ContainerRuntime, Context, Ended, Gone, Run, Running
 from vknode.pods.resolve.inputs import plain_pod
+from vknode.runtime.actions import Host
 from vknode.runtime.adapter import RuntimeProvider
 
 KEY = "vk1-0123456789-0123456789abcdef-0"
@@ -48,16 +50,21 @@ class Bench:
             _event=lambda key, reason, message, _: self.events.append((reason, message)),
             _state_dir=Path,
         )
-        self.provider, self.run = (
-            RuntimeProvider(context, self.runtime),
-            Run(key=KEY, manifest=manifest),
-        )
-        pod = self.resolved = plain_pod(manifest)
+        self.provider = RuntimeProvider(context, self.runtime, Host(resolve=self._resolve))
+        self.run, pod = Run(key=KEY, manifest=manifest), plain_pod(manifest)
         async with self.provider.lifespan(), anyio.create_task_group() as tasks:
             tasks.start_soon(self._poll)
             self.state = await self.provider.start(self.run, pod)
             yield self
             tasks.cancel_scope.cancel()
+
+    def edit(self, **spec):
+        manifest = self.run.manifest
+        self.run = replace(self.run, manifest=manifest | {"spec": manifest["spec"] | spec})
+        self.provider.workers[KEY].run_containers(self.run)
+
+    async def _resolve(self, run, addresses):
+        return plain_pod(self.run.manifest)
 
     async def _poll(self):
         while True:

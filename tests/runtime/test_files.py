@@ -25,7 +25,7 @@ def test_no_path_leads_out(tmp_path, path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_removal_follows_no_link_and_opens_locked_folders(tmp_path):
+def test_removal_follows_no_link_and_opens_locked_directories(tmp_path):
     (locked := tmp_path / "pod/locked").mkdir(parents=True)
     (kept := tmp_path / "kept").mkdir()
     (kept / "file").touch()

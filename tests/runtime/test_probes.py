@@ -1,7 +1,5 @@
 """Probes, hooks and pulls, in virtual time."""
 
-from dataclasses import replace
-
 import anyio
 
 from tests.support.space import container
@@ -112,9 +110,7 @@ async def test_pulls_back_off_and_a_new_image_is_tried_at_once(bench):
         assert bench.state.containers["main"].reason == "ErrImagePull"
         await anyio.sleep(80)
         assert bench.state.containers["main"].reason == "ImagePullBackOff"
-        mended = replace(bench.resolved.containers[0], image="other")
-        pod = replace(bench.resolved, containers=[mended], _place=lambda _: pod)
-        await bench.provider.update(bench.run, pod)
+        bench.edit(containers=[container(image="other")])
         await anyio.sleep(5)
     assert (bench.times("pull", "main"), bench.times("start", "main")) == (
         [0, 10, 30, 70, 80],

@@ -38,7 +38,7 @@ class Cloud:
     async def step(self, name):
         self.calls[name] += 1
         fault = self.faults[name].pop(0) if self.faults[name] else 0
-        if isinstance(fault, Exception):
+        if isinstance(fault, BaseException):
             raise fault
         with anyio.CancelScope(shield=fault < 10):  # as a request in a thread would be
             await anyio.sleep(fault)

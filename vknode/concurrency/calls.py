@@ -6,9 +6,9 @@ for a stuck one for ever, and the agent has to be able to stop.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
@@ -57,7 +57,7 @@ class Calls:
                 self._running |= dict.fromkeys(lanes, task)
                 task.add_done_callback(partial(self._finished, lanes))
                 await asyncio.wait([task])
-                if task.cancelled():  # by the callee's own doing, which must not end the caller
+                if task.cancelled():  # the callee cancelled itself; the caller goes on
                     raise RuntimeError("the call was cancelled")
                 return task.result()
         finally:
@@ -84,10 +84,19 @@ class Calls:
             task.exception()  # marks a late failure, which nobody awaits, as seen
 
 
+@contextmanager
+def exit_as_error() -> Iterator[None]:
+    """Make `sys.exit` an ordinary error. asyncio would let it end the whole event loop."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RuntimeError(f"it called sys.exit({error.code!r})") from error
+
+
 async def _run(function: Callable[[], Awaitable[T]], scope: anyio.CancelScope) -> T:
     threads: set[Future[Any]] = set()
     _threads_of_call.set(threads)
-    with scope:
+    with scope, exit_as_error():
         await leader_deadline.confirm()
         return await function()
     await asyncio.gather(*map(asyncio.wrap_future, threads.copy()), return_exceptions=True)

@@ -4,8 +4,7 @@ A reconcile deals with its own errors and returns an outcome. It never queues it
 worker does that, from the outcome.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Generic, TypeAlias, TypeVar
@@ -35,6 +34,8 @@ class Result(Enum):
 @dataclass(frozen=True)
 class Recheck:
     after: float
+    failed: bool = False
+    """If so, it also counts as an ERROR, and the earlier of the two delays wins."""
 
 
 Outcome: TypeAlias = Result | Recheck
@@ -57,15 +58,6 @@ class Controller(Generic[K]):
                 self._on_wait(waited + anyio.current_time() - started)
                 tasks.start_soon(self._work, reconcile, key)
 
-    @asynccontextmanager
-    async def release_worker(self) -> AsyncIterator[None]:
-        """Inside a reconcile: keep the key, but lend the worker to others during a long wait."""
-        self._workers.release()
-        try:
-            yield
-        finally:
-            await self._workers.acquire()
-
     async def _work(self, reconcile: Callable[[K], Awaitable[Outcome]], key: K) -> None:
         try:
             outcome = await reconcile(key)
@@ -76,10 +68,10 @@ class Controller(Generic[K]):
         self.queue.done(key)
         backoff = self._backoffs.pop(key, None)
         match outcome:
-            case Recheck(after):
-                self.queue.add_after(key, after)
-            case Result.NOT_SYNCED:
-                self.queue.add_after(key, _NOT_SYNCED_DELAY)
-            case Result.ERROR:
+            case Result.ERROR | Recheck(failed=True):
                 self._backoffs[key] = backoff = backoff or Backoff(*_ERROR_DELAYS)
                 self.queue.add_after(key, backoff.delay())
+            case Result.NOT_SYNCED:
+                self.queue.add_after(key, _NOT_SYNCED_DELAY)
+        if isinstance(outcome, Recheck):
+            self.queue.add_after(key, outcome.after)

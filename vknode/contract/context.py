@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from structlog.typing import FilteringBoundLogger
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,12 +16,12 @@ class Context:
     config: Any
     """An instance of the provider's `Config`, validated from `--provider-config`."""
     node_names: tuple[str, ...]
-    """The nodes that this provider stands behind."""
+    """The nodes that this provider manages."""
     node_addresses: tuple[str, ...]
     """The IP addresses that those nodes advertise."""
     owner: str
     """Identifies the cluster, and stays the same across restarts."""
-    log: FilteringBoundLogger
+    log: "FilteringBoundLogger"
     """A structlog logger."""
     changed: Callable[[str], None]
     """Ask for the run with this key to be observed soon. Safe from any thread."""
@@ -35,7 +36,7 @@ class Context:
 
     @property
     def state_dir(self) -> Path:
-        """A private folder that outlives the agent, made and locked when it is first asked for.
+        """A private directory that outlives the agent, made and locked when it is first asked for.
 
         Ask in `lifespan`: if it is another agent's, the FatalError then ends this one.
         """

@@ -14,7 +14,7 @@ def _words(value: object) -> object:
 
 
 class Guards(BaseModel):
-    """A base for a provider's `Config`, with camelCase keys. Answer `refusal` with its own."""
+    """A base for a provider's `Config`, with camelCase keys. Call its `refusal` in yours."""
 
     model_config = ConfigDict(
         extra="forbid", alias_generator=to_camel, validate_by_name=True, str_strip_whitespace=True
@@ -30,11 +30,11 @@ class Guards(BaseModel):
     """Those that a container may add. `ALL` stands for any."""
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
-        return "; ".join(dict.fromkeys(self._objections(manifest))) or None
+        return "; ".join(dict.fromkeys(self._violations(manifest))) or None
 
-    def _objections(self, manifest: Mapping[str, Any]) -> Iterator[str]:
+    def _violations(self, manifest: Mapping[str, Any]) -> Iterator[str]:
         spec, namespace = manifest["spec"], manifest["metadata"]["namespace"]
-        if not {namespace, "*"} & {each.lower() for each in self.namespaces}:
+        if not {namespace, "*"} & {name.lower() for name in self.namespaces}:
             yield f"namespace {namespace} is not in the provider's `namespaces`"
             return
         if not self.allow_host_path and any("hostPath" in v for v in spec.get("volumes", ())):
@@ -51,15 +51,15 @@ class Guards(BaseModel):
                     yield f"the capability {name} is not in `allowedCapabilities`"
         if shared and not self.allow_host_namespaces:
             yield f"{shared[0]} needs `allowHostNamespaces`"
-        yield from (f"{feature} is not supported" for feature in _beyond_reach(manifest))
+        yield from (f"{feature} is not supported" for feature in _unsupported(manifest))
 
 
 def _capability(name: str) -> str:
     return name.upper().removeprefix("CAP_")
 
 
-def _beyond_reach(manifest: Mapping[str, Any]) -> Iterator[str]:
-    """What a pod counts on for safety or for devices, and only a full kubelet gives."""
+def _unsupported(manifest: Mapping[str, Any]) -> Iterator[str]:
+    """Security and device features that a pod relies on, and that only a full kubelet provides."""
     spec = manifest["spec"]
     yield from (name for name in ("runtimeClassName", "resourceClaims") if spec.get(name))
     if spec.get("hostUsers") is False:

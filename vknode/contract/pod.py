@@ -76,14 +76,14 @@ class Pod:
 
     def container(self, name: str) -> Container:
         """The container or init container of this name."""
-        return {each.name: each for each in (*self.init_containers, *self.containers)}[name]
+        return {c.name: c for c in (*self.init_containers, *self.containers)}[name]
 
     def with_addresses(self, addresses: Sequence[str]) -> "Pod":
         """The pod with `status.podIP` resolved too, for when you know it. It is empty before."""
         return self._place(addresses)
 
 
-def containers_of(manifest: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
+def containers_of(manifest: Mapping[str, Any] | None) -> list[dict[str, Any]]:
     """The specs of a pod's containers, init containers first. An orphan has none."""
     spec = (manifest or {}).get("spec", {})
     return [*spec.get("initContainers", ()), *spec.get("containers", ())]

@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from anyio.abc import ByteStream
-from pydantic import BaseModel, ConfigDict
 
 from vknode.contract.access import LogChunk, LogOptions, Stats, Streams
 from vknode.contract.context import Context
@@ -15,9 +14,17 @@ from vknode.contract.pod import Pod
 from vknode.contract.run import Run
 from vknode.contract.state import State
 
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
-class _NoConfig(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+
+class _DefaultConfig:
+    """Imports pydantic only when it is read, so that the pod worker can run without it."""
+
+    def __get__(self, instance: object, owner: type) -> "type[BaseModel]":
+        from vknode.contract.config import NoConfig
+
+        return NoConfig
 
 
 class BaseProvider(ABC):
@@ -30,7 +37,7 @@ class BaseProvider(ABC):
     the user leaves, and get a run whose `container` is set.
     """
 
-    Config: ClassVar[type[BaseModel]] = _NoConfig
+    Config: ClassVar["type[BaseModel]"] = cast("type[BaseModel]", _DefaultConfig())
     """The pydantic model of `--provider-config`."""
     volume_kinds: Collection[str] = ()
     """The kinds of volume that it can mount, as the pod spec spells them, or `"*"` among them for
@@ -41,6 +48,17 @@ class BaseProvider(ABC):
     """If True, `--nodes` above 1 is refused. Set it if the back end is one real pool."""
     poll_interval: float = 5
     """Seconds between calls of `observe` for runs that `context.changed` has not named."""
+    min_poll_interval: float = 1
+    """Without a hint from `context.changed`, `observe` is never called more often than this, even
+    while runs are stopping. At its default it gives way to a shorter `poll_interval`."""
+    max_concurrent_starts: int | None = 16
+    """Calls of `start` in flight; None for any number. Waiting is not part of the deadline."""
+    repeats_stop: bool = True
+    """If False, a graceful `stop` that has returned is sent again only if the grace period shrinks
+    or the agent restarts. The kill is always repeated."""
+    idempotent_start: bool = False
+    """Whether it is harmless to start a key again after a crash of the agent, whatever the back
+    end has forgotten meanwhile. If not, vknode records each pod's start in the API first."""
     call_timeout: float = 120
     """The deadline of each call about runs, in seconds."""
     survives_outage: bool = False
@@ -69,8 +87,8 @@ class BaseProvider(ABC):
     async def stop(self, run: Run, grace: float) -> State | None:
         """Have the run end within `grace` seconds; 0 means kill. Return its state, if known.
 
-        Repeated until the run has ended, and also called for one that has ended by itself or
-        that may never have existed.
+        Repeated until the run has ended (see `repeats_stop`), and also called for one that has
+        ended by itself or that may never have existed.
         """
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
@@ -135,8 +153,8 @@ class Provider(BaseProvider):
 
     runs_init_containers: bool = False
     """If False, a pod with init containers or sidecars waits, and says why."""
-    idempotent_start: bool = False
-    """Whether starting one key twice is harmless. If not, vknode records each start first."""
+    runs_probes: bool = False
+    """If False, a pod with probes or hooks runs, with a Warning that they are not carried out."""
     settling_time: float = 30
     """After a start with an unknown outcome, how many seconds `Gone` must last to be believed."""
 

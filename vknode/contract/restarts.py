@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vknode.contract.state import Ended, Gone
+from vknode.contract.state import Ended, Gone, Lost
 
-_FORGIVEN_AFTER = 600
+_BACKOFF_RESET = 600
 
 
 def wants_restart(policy: str, *, succeeded: bool) -> bool:
@@ -17,7 +17,7 @@ def next_streak(streak: int, ended: Ended) -> int:
     if not (ended.started_at and ended.finished_at):
         return streak + 1
     ran = ended.finished_at.timestamp() - ended.started_at.timestamp()
-    return 1 if ran >= _FORGIVEN_AFTER else streak + 1
+    return 1 if ran >= _BACKOFF_RESET else streak + 1
 
 
 def restart_delay(streak: int) -> int:
@@ -25,8 +25,8 @@ def restart_delay(streak: int) -> int:
     return 0 if streak < 2 else min(10 << min(streak - 2, 5), 300)
 
 
-def lost(gone: Gone) -> Ended:
-    return Ended(message=gone.message or "the provider has no trace of it")
+def lost(gone: Gone) -> Lost:
+    return Lost(message=gone.message or "the provider has no trace of it")
 
 
 def is_sidecar(init_container: Mapping[str, Any]) -> bool:

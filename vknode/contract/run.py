@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+RUN_CONDITION = "vknode/Run"
 # Keys name things in back ends, so this format is stored and can never change.
 _KEY = re.compile(r"((vk1-[0-9a-f]{10})-[0-9a-f]{16})-([0-9]{1,9})(?:-([0-9]{1,3})-([0-9]{1,9}))?")
 

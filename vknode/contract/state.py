@@ -57,6 +57,9 @@ class Ended(_Facts):
     message: str = ""
     preempted: bool = False
     """The back end took it away. The pod fails with `DisruptionTarget`, whatever its policy."""
+    failure: str = ""
+    """A CamelCase reason, such as `TimeLimit`. The pod fails with it, whatever the exit code and
+    the restart policy. A `Provider` sets it on the whole run, not on an entry of `containers`."""
     started_at: datetime | None = None
     finished_at: datetime | None = None
 
@@ -72,12 +75,14 @@ State: TypeAlias = Waiting | Running | Ended | Gone
 Present: TypeAlias = Waiting | Running | Ended
 
 
-def checked(answer: object) -> State:
-    if not isinstance(answer, State):
-        raise TypeError(
-            f"the provider answered {answer!r:.50}, not Waiting, Running, Ended or Gone"
-        )
-    return answer
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Blocked(Waiting):
+    """Made by vknode: a start was refused or has failed. Unlike queueing, this gets a Warning."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Lost(Ended):
+    """Made by vknode: the end of a run that is `Gone`, so that there is nothing left to stop."""
 
 
 class RetryLater(Exception):

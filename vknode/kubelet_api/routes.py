@@ -88,7 +88,9 @@ class Routes:
         state, last = status.get("state", {}), status.get("lastState")
         if query.options.previous and not last:
             raise web.HTTPBadRequest(text=f"{_named(run)} has no previous instance")
-        waiting = "running" not in state and "terminated" not in state
+        # A pod that has a status but none for this init container is past it.
+        past_it = not status and container_statuses_of(run.manifest)
+        waiting = not ("running" in state or "terminated" in state or past_it)
         if waiting and not last:
             reason = state.get("waiting", {}).get("reason", "ContainerCreating")
             raise web.HTTPBadRequest(text=f"{_named(run)} is waiting to start: {reason}")

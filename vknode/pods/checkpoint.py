@@ -4,16 +4,18 @@ A condition, unlike an annotation, is not copied along with a pod.
 """
 
 import json
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
-from typing import Self
+from typing import Any
 
 from vknode.contract.restarts import next_streak, restart_delay
-from vknode.contract.state import Ended
+from vknode.contract.run import RUN_CONDITION
+from vknode.contract.state import Ended, Lost
 from vknode.kube.conditions import condition
-from vknode.kube.objects import Object, conditions_of
+from vknode.kube.objects import Object, conditions_of, phase_of
 
-CONDITION = "vknode/Run"
+_LIMITS = {"attempt": 10**9 - 1, "ran": 10**9, "streak": 10**9, "not_before": 10**10}
 
 
 class Stage(StrEnum):
@@ -38,15 +40,22 @@ class Checkpoint:
     previous: str | None = None
     """The handle of the attempt before this one, if the provider still has that."""
 
-    def successor(self, ended: Ended, now: float, *, vanished: bool) -> "Checkpoint":
+    def at(self, stage: Stage, handle: str = "") -> "Checkpoint":
+        return replace(self, stage=stage, handle=handle or self.handle)
+
+    def is_ahead_of(self, other: "Checkpoint") -> bool:
+        order = list(Stage).index
+        return (self.attempt, order(self.stage)) > (other.attempt, order(other.stage))
+
+    def successor(self, ended: Ended, now: float) -> "Checkpoint":
         streak = next_streak(self.streak, ended)
         finished = min(now, ended.finished_at.timestamp()) if ended.finished_at else now
         return Checkpoint(
             attempt=self.attempt + 1,
             ran=self.ran + (self.stage is Stage.STARTED),
             streak=streak,
-            not_before=int(finished) + restart_delay(streak),
-            previous=None if vanished else self.handle,
+            not_before=max(0, int(finished)) + restart_delay(streak),
+            previous=None if isinstance(ended, Lost) else self.handle,
         )
 
     @property
@@ -58,16 +67,30 @@ class Checkpoint:
         facts = {name: value for name, value in asdict(self).items() if value not in (0, None)}
         stage = str(facts.pop("stage"))
         message = json.dumps({"version": 1, "key": key, **facts}, separators=(",", ":"))
-        return condition(CONDITION, True, stage, message)
+        return condition(RUN_CONDITION, True, stage, message)
 
-    @classmethod
-    def of(cls, pod: Object) -> Self:
-        try:
-            if held := conditions_of(pod).get(CONDITION):
-                facts = json.loads(held["message"])
-                known = {each.name: facts[each.name] for each in fields(cls) if each.name in facts}
-                return cls(**known, stage=Stage(held["reason"]))
-        except (ValueError, LookupError, TypeError):
-            return cls(Stage.STARTING)
-        # A pod that has run with no record of ours, as on an adopted Node, must not run twice.
-        return cls(Stage.NEW if pod["status"].get("phase") == "Pending" else Stage.STARTING)
+
+def read_checkpoint(pod: Object, warn: Callable[[str], None] = lambda _: None) -> Checkpoint:
+    """Whatever cannot be read is reported, and makes the start count as possibly done."""
+    if not (stored := conditions_of(pod).get(RUN_CONDITION)):
+        # A pod that has run with no checkpoint, as on an adopted Node, must not run twice.
+        return Checkpoint(Stage.NEW if phase_of(pod) == "Pending" else Stage.STARTING)
+    try:
+        facts = {**json.loads(stored["message"]), "stage": stored.get("reason")}
+    except (ValueError, LookupError, TypeError, RecursionError):
+        facts = {"message": None}
+    known = facts.keys() & {*Checkpoint.__dataclass_fields__, "message"}
+    good = {name: value for name in known if (value := _field(name, facts[name])) is not None}
+    if bad := known - good.keys():
+        warn(f"the pod's {RUN_CONDITION} condition has a bad {', '.join(sorted(bad))}")
+        good["stage"] = Stage.STARTING
+    return Checkpoint(**good)
+
+
+def _field(name: str, value: object) -> Any:
+    """None for a bad value."""
+    if name == "stage":
+        return next((stage for stage in Stage if stage == value), None)
+    if name in _LIMITS:
+        return value if type(value) is int and 0 <= value <= _LIMITS[name] else None
+    return str(value) if name != "message" and isinstance(value, str | int) else None

@@ -1,93 +1,102 @@
-"""Asking the provider about runs, in batches.
+"""Asking the provider about runs, in batches, and handing on what it says.
 
-A run is observed when the provider hints at it, every second while a reconcile waits on it, and
-otherwise at the provider's poll interval. While the ping fails, nothing is asked or believed.
+A run is observed when the provider hints at it, and otherwise at `poll_interval`. One whose end or
+existence is awaited is observed at `min_poll_interval`. While the ping fails, nothing is asked.
 """
 
-from collections.abc import Callable, Iterable
+from typing import Protocol
 
 import anyio
 
 from vknode.concurrency.backoff import Backoff
 from vknode.concurrency.broadcast import Broadcast, Changes, Notifier
-from vknode.contract.state import RetryLater
+from vknode.contract.answers import blocked_by
+from vknode.contract.run import Run, parse_key
+from vknode.contract.state import RetryLater, State
 from vknode.errors import explain
-from vknode.pods.entry import PodEntry
 from vknode.provider_client import ProviderClient
 from vknode.telemetry.failures import FailureLog
 
-_CLOSE_INTERVAL = 1
-_LEAST_INTERVAL = 0.02
+_BATCHING = 0.02
+
+
+class Target(Protocol):
+    @property
+    def run(self) -> Run: ...
+    @property
+    def busy(self) -> bool: ...
+    def observed(self, report: State | None) -> None: ...
 
 
 class Poller:
-    def __init__(
-        self,
-        provider: ProviderClient,
-        everything: Callable[[], Iterable[PodEntry]],
-        wake: Callable[[str], None],
-    ) -> None:
+    def __init__(self, provider: ProviderClient) -> None:
         self._provider = provider
-        self._everything = everything
-        self._wake = wake
-        self._hinted: set[PodEntry] = set()
-        self._awaited: set[PodEntry] = set()
+        self._targets: dict[str, Target] = {}
+        self._awaited: set[str] = set()
+        self._hinted: set[str] = set()
         self._requests = Notifier()
         self._failures = FailureLog("provider.observe")
-        self._backoff = Backoff(_CLOSE_INTERVAL, provider.declared.poll_interval)
-        self._not_before = 0.0
-        self.adopted = Broadcast(False)
+        interval, least = provider.declared.poll_interval, provider.declared.min_poll_interval
+        self._least = min(least, interval) if least == 1 else least
+        self._interval = max(interval, self._least)
+        self._backoff = Backoff(self._least, self._interval)
+        self.has_polled = Broadcast(False)
         """Whether the provider has been asked about the runs that were there at the start."""
 
-    def hint(self, pod: PodEntry) -> None:
-        self._hinted.add(pod)
-        self._requests.notify()
+    def follow(self, key: str, target: Target, *, closely: bool) -> None:
+        """Call it again when the target is no longer busy, for a hint may have had to wait."""
+        self._targets[key] = target
+        if key in self._hinted or (closely and key not in self._awaited):
+            self._requests.notify()
+        (self._awaited.add if closely else self._awaited.discard)(key)
 
-    def look_soon(self, pod: PodEntry) -> None:
-        """Observe within a second, and then wake the pod even if nothing has changed."""
-        self._awaited.add(pod)
-        self._requests.notify()
+    def forget(self, key: str, target: Target) -> None:
+        if self._targets.get(key) is target:
+            del self._targets[key]
+            self._awaited.discard(key)
+            self._hinted.discard(key)
+
+    def hint(self, key: str) -> None:
+        """`key` is a pod's or a container's."""
+        if (parts := parse_key(key)) and parts.pod_key in self._targets:
+            self._hinted.add(parts.pod_key)
+            self._requests.notify()
 
     async def run(self) -> None:
-        health, now = self._provider.health, anyio.current_time()
-        changes, next_poll, next_look = Changes(self._requests, health), now, now
+        health = self._provider.health
+        changes, poll_all_at, poll_at = Changes(self._requests, health), 0.0, 0.0
         while True:
-            while not health.value.healthy:
-                await Changes(health).wait()
-            now = anyio.current_time()
-            batch, awaited = self._hinted, set()
-            # A hint that comes during another call has to wait for its end.
-            self._hinted = {p for p in batch if p.attempt.launching or self._provider.busy(p.key)}
-            if now >= next_look and self._awaited:
-                awaited, self._awaited, next_look = self._awaited, set(), now + _CLOSE_INTERVAL
-            if now >= next_poll:
-                batch.update(self._everything())
-                next_poll = now + self._provider.declared.poll_interval
+            if not health.value.healthy:
+                await changes.wait()
+                continue
+            now, keys = anyio.current_time(), set(self._hinted)
+            if now >= poll_at and (now >= poll_all_at or self._awaited):
+                keys |= self._targets.keys() if now >= poll_all_at else self._awaited
+                poll_at = now + self._least
+                poll_all_at = now + self._interval if now >= poll_all_at else poll_all_at
+            pause = await self._observe(keys)
+            self.has_polled.set(True)
+            if pause:  # the keys are hinted again, so the retry takes the place of the next poll
+                poll_at = anyio.current_time() + pause + self._least
+            await anyio.sleep(max(pause, _BATCHING))
+            due = poll_at if self._awaited else max(poll_at, poll_all_at)
+            await changes.wait(0 if pause else due - anyio.current_time())
 
-            if not await self._observe(batch | awaited):
-                self._awaited |= batch
-            self.adopted.set(True)
-            for pod in awaited:
-                self._wake(pod.id)
-            await anyio.sleep(max(_LEAST_INTERVAL, self._not_before - anyio.current_time()))
-            if not self._hinted:
-                due = min(next_poll, next_look) if self._awaited else next_poll
-                await changes.wait(due - anyio.current_time())
-
-    async def _observe(self, batch: set[PodEntry]) -> bool:
-        pods = {pod.key: pod for pod in batch if pod.observable}
+    async def _observe(self, keys: set[str]) -> float:
+        """Returns how long to pause after a failure, or 0."""
+        targets = {key: self._targets[key] for key in keys if not self._targets[key].busy}
+        self._hinted -= targets.keys()
         try:
-            runs = {key: pod.run for key, pod in pods.items()}
-            states = await self._provider.observe(runs) if runs else {}
+            runs = [target.run for target in targets.values()]
+            reports = await self._provider.observe(runs) if runs else {}
         except Exception as error:
             self._failures.failed(explain(error))
-            asked = error.after if isinstance(error, RetryLater) else None
-            self._not_before = anyio.current_time() + (asked or self._backoff.delay())
-            return False
+            self._hinted |= targets.keys() & self._targets.keys()
+            asked = blocked_by(error)[1] if isinstance(error, RetryLater) else None
+            return max(asked or self._backoff.delay(), self._least, _BATCHING)
         self._failures.succeeded()
         self._backoff.reset()
-        for key, state in states.items():
-            pod = pods[key]
-            if pod.key == key and pod.saw(state, self._provider.declared.settling_time):
-                self._wake(pod.id)
-        return True
+        for key, report in reports.items():
+            if self._targets.get(key) is targets[key]:
+                targets[key].observed(report)
+        return 0

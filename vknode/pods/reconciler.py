@@ -1,143 +1,189 @@
-"""One reconcile of one pod: from where it stands to the next step."""
+"""The only writer of a pod's state. It takes the lifecycle's steps, and performs their actions.
+
+One turn at a time runs for a pod. Requests to the API server are made within the turn. A call of
+the provider runs in the background, so that a slow one holds no worker; it leaves its result in the
+pod's entry, as the poller leaves its reports, and queues the pod for another turn.
+"""
 
 import math
-from collections.abc import Mapping
-from datetime import datetime
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 import anyio
+import structlog
+from anyio.abc import TaskGroup
 
 from vknode import clock
 from vknode.concurrency.controller import Outcome, Recheck, Result
-from vknode.contract.restarts import wants_restart
-from vknode.contract.state import Ended, Waiting
+from vknode.concurrency.slots import Slots
+from vknode.contract.state import State
 from vknode.errors import explain
 from vknode.kube.errors import ApiError, Conflict, NotFound
-from vknode.kube.objects import Object, is_terminal
-from vknode.pods.checkpoint import Checkpoint, Stage
-from vknode.pods.ending import end, release
-from vknode.pods.entry import Attempt, PodEntry
+from vknode.kube.objects import Object
+from vknode.pods import actions as do
+from vknode.pods import admission, lifecycle
+from vknode.pods.actions import Done, Event, Failed, Reported
+from vknode.pods.entry import PodEntry
+from vknode.pods.poller import Poller
+from vknode.pods.resolve.resolver import Resolver
 from vknode.pods.resolve.sources import Unresolvable
-from vknode.pods.starting import start
-from vknode.pods.status.pod import PodFailure, succeeded
-from vknode.pods.tools import Tools
+from vknode.pods.situation import Situation
+from vknode.pods.state import Active, PodState, Queued, Recording, Starting, Stopping, Unconfirmed
+from vknode.pods.status.publisher import Publisher
+from vknode.provider_client import ProviderClient
 
-_DEADLINE = PodFailure(
-    "DeadlineExceeded", "the pod was active for longer than activeDeadlineSeconds"
-)
+log = structlog.get_logger()
 
-
-async def reconcile(tools: Tools, pod: PodEntry) -> Outcome:
-    try:
-        outcome = await _step(tools, pod)
-    except (NotFound, Conflict):
-        return Result.NOT_SYNCED  # the watch is about to bring the news
-    except Exception as error:
-        reason = "FailedSync" if isinstance(error, ApiError | Unresolvable) else "ProviderError"
-        tools.publisher.record_warning(pod, reason, explain(error))
-        return Result.ERROR
-    if pod.kill_at == math.inf and pod.manifest and (left := _time_left(pod.manifest)) < math.inf:
-        return _earlier(outcome, left)
-    return outcome
+_TIMER_SLACK = 0.001  # a timer may fire a little early
 
 
-async def _step(tools: Tools, pod: PodEntry) -> Outcome:
-    if not (manifest := pod.manifest) or not pod.in_api:
-        return await end(tools, pod, grace=0)
-    if not pod.written and pod.record.stage is Stage.NEW:
-        pod.record = Checkpoint.of(manifest)
-    if _time_left(manifest) <= 0 and pod.kill_at == math.inf and not _is_over(pod):
-        pod.verdict = _DEADLINE
-    if pod.leaving or pod.verdict or is_terminal(manifest):
-        return await end(tools, pod, _grace(manifest))
+@dataclass(kw_only=True)
+class Reconciler:
+    provider: ProviderClient
+    poller: Poller
+    publisher: Publisher
+    resolver: Resolver
+    slots: Slots
+    find_node: Callable[[str], Object]
+    taint_keys: Collection[str]
 
-    health = tools.provider.health.value
-    if not health.healthy or not tools.observer.adopted.value:  # every pod is woken when that ends
-        if health.healthy is False and pod.record == Checkpoint():
-            why = Waiting(reason="ProviderNotReady", message=health.cause)
-            await tools.publisher.publish(pod, why)
-        return Result.DONE
+    async def reconcile(self, pod: PodEntry, calls: TaskGroup) -> Outcome:
+        wake_at, failed, event = math.inf, False, self._take_news(pod)
+        try:
+            while True:
+                step = lifecycle.step(pod.state, self._situation(pod), event, clock.read())
+                wake_at = step.wake_at
+                self.enter(pod, step.state)
+                event = None
+                for action in step.actions:
+                    event = await self._perform(pod, action, calls)
+                if not (event := event or self._take_news(pod)):
+                    break
+        except Exception as error:
+            self._warn(pod, error)
+            failed = True
+        if wake_at < math.inf:
+            return Recheck(wake_at - anyio.current_time() + _TIMER_SLACK, failed)
+        return Result.ERROR if failed else Result.DONE
 
-    if pod.record.stage is Stage.NEW and (outcome := await start(tools, pod)):
-        return outcome
-    if _is_over(pod) or pod.leaving:
-        return await end(tools, pod, _grace(pod.manifest or manifest))
-    if isinstance(state := pod.attempt.state, Ended):
-        return await _restart(tools, pod, state)
-    if not state or pod.record.stage is Stage.STARTING:
-        tools.observer.look_soon(pod)
-    if state:
-        await tools.publisher.publish(pod, state)
-    if state and pod.record.stage is Stage.STARTED and tools.provider.takes_updates:
-        return await _update(tools, pod)
-    return Result.DONE
+    def enter(self, pod: PodEntry, state: PodState) -> None:
+        """Set the state, and with it what the pod has: a start slot, polling, its containers."""
+        before, pod.state = pod.key, state
+        if not isinstance(state, Queued | Recording | Starting):
+            self.slots.release(pod.uid)
+        may_exist = isinstance(state, Starting | Unconfirmed | Active | Stopping)
+        if before != pod.key or not may_exist:
+            self.poller.forget(before, pod)
+        if not may_exist:
+            return
+        awaited = not isinstance(state, Starting) and not (
+            isinstance(state, Active) and state.report
+        )
+        if worker := self.provider.worker(pod.key):
+            if isinstance(state, Active):
+                worker.run_containers(pod.run)
+            awaited |= worker.awaits_news
+        self.poller.follow(pod.key, pod, closely=awaited)
+
+    def _take_news(self, pod: PodEntry) -> Event:
+        if result := pod.result:
+            pod.result = pod.call = None
+            return result
+        news, pod.news, state = pod.news, None, pod.state
+        # A pod worker knows more than the poller does: it also hears from probes and timers.
+        listening = isinstance(state, Active) or (isinstance(state, Stopping) and not pod.call)
+        if listening and (worker := self.provider.worker(pod.key)):
+            report = worker.report()
+            return Reported(report) if report != getattr(state, "report", None) else None
+        return news
+
+    def _situation(self, pod: PodEntry) -> Situation:
+        health = self.provider.health.value
+        return Situation(
+            manifest=pod.manifest,
+            in_api=pod.in_api,
+            provider=self.provider.declared,
+            takes_updates=self.provider.takes_updates,
+            provider_ready=bool(health.healthy) and self.poller.has_polled.value,
+            outage=health.cause if health.healthy is False else "",
+            busy=pod.call is not None,
+            refresh_at=pod.needs.refresh_at,
+        )
+
+    async def _perform(self, pod: PodEntry, action: do.Action, calls: TaskGroup) -> Event:
+        match action:
+            case do.Announce(reason, message, warning):
+                self.publisher.event(pod, reason, message, warning=warning)
+            case do.Publish(report, failure):
+                await self.publisher.publish(pod, report, failure)
+            case do.Start() | do.Update() | do.Stop() | do.Remove():
+                if pod.call:
+                    pod.call.cancel()
+                pod.call, pod.result = anyio.CancelScope(), None
+                calls.start_soon(self._call_in_background, pod, action, pod.call)
+            case _:
+                try:
+                    return Done(action, await self._ask(pod, action))
+                except Exception as error:
+                    if action != do.Resolve(starting=True) or not _is_expected(error):
+                        self._warn(pod, error)  # else the pod's status shows it
+                    return Failed(action, error)
+        return None
+
+    async def _ask(self, pod: PodEntry, action: do.Action) -> object:
+        match action:
+            case do.Admit():
+                node = self.find_node(pod.node)
+                refusal = admission.refusal(pod.manifest, node, self.taint_keys, self.provider)
+                if not refusal and (ignored := admission.ignored(pod.manifest, self.provider)):
+                    self.publisher.record_warning(pod, "ProbesIgnored", ignored)
+                return refusal
+            case do.TakeSlot():
+                return self.slots.take(pod.uid)
+            case do.Resolve(starting):
+                node = self.find_node(pod.node)
+                return await self.resolver.for_pod(pod.manifest, node, pod.needs, starting=starting)
+            case do.Record(report):
+                await self.publisher.record(pod, report)
+            case do.Delete():
+                await self.publisher.delete(pod)
+        return None
+
+    async def _call_in_background(
+        self, pod: PodEntry, call: do.Call, scope: anyio.CancelScope
+    ) -> None:
+        with scope:
+            try:
+                result: Done | Failed = Done(call, await self._call(pod, call))
+            except Exception as error:
+                if not isinstance(call, do.Start):  # else the pod's status shows it
+                    self.publisher.record_warning(pod, "ProviderError", explain(error))
+                result = Failed(call, error)
+            if pod.call is scope:
+                pod.result = result
+                pod.wake(pod.uid)
+
+    async def _call(self, pod: PodEntry, call: do.Call) -> State | None:
+        match call:
+            case do.Start(resolved):
+                return await self.provider.start(pod.run, resolved)
+            case do.Stop(grace):
+                return await self.provider.stop(pod.run, grace)
+            case do.Update(resolved):
+                await self.provider.update(pod.run, resolved)
+            case do.Remove(previous):
+                await self.provider.remove((previous and pod.previous_run) or pod.run)
+        return None
+
+    def _warn(self, pod: PodEntry, error: Exception) -> None:
+        if not _is_expected(error):
+            log.error("task.crashed", task="reconcile", key=pod.key, exc_info=error)
+            self.publisher.record_warning(
+                pod, "InternalError", f"a bug in vknode: {explain(error)}"
+            )
+        elif not isinstance(error, Conflict | NotFound):  # for those, the watch brings the news
+            self.publisher.record_warning(pod, "FailedSync", explain(error))
 
 
-def _is_over(pod: PodEntry) -> bool:
-    """Whether the run has ended and no other will follow."""
-    if not (isinstance(state := pod.attempt.state, Ended) and pod.manifest):
-        return False
-    if state.preempted:
-        pod.verdict = PodFailure("Preempted", state.message or "the provider took the pod away")
-    policy = pod.manifest["spec"]["restartPolicy"]
-    return bool(pod.verdict) or not wants_restart(policy, succeeded=succeeded(pod.manifest, state))
-
-
-async def _restart(tools: Tools, pod: PodEntry, ended: Ended) -> Outcome:
-    """Show how the run ended, clear up, and move on to the next attempt."""
-    if pod.record.stage is Stage.STARTED:
-        containers = {
-            name: Waiting(previous=each)
-            for name, each in ended.containers.items()
-            if isinstance(each, Ended)
-        }
-        await tools.publisher.publish(pod, Waiting(previous=ended, containers=containers))
-    await release(tools, pod)
-    if previous := pod.previous_run:
-        async with tools.controller.release_worker():
-            await tools.provider.remove(previous)
-    now, vanished = clock.now().timestamp(), pod.attempt.vanished
-    pod.record = pod.record.successor(ended, now, vanished=vanished)
-    pod.attempt, pod.written = Attempt(), True
-    pod.needs.refresh()
-    return Recheck(0)
-
-
-async def _update(tools: Tools, pod: PodEntry) -> Outcome:
-    assert pod.manifest
-    given = pod.attempt.pod
-    edited = not given or _intent(given.manifest) != _intent(pod.manifest)
-    if edited or anyio.current_time() >= pod.needs.due:
-        if not (node := tools.find_node(pod.node)):
-            return Result.NOT_SYNCED
-        resolved = await tools.resolver.resolve(pod.manifest, node, pod.needs)
-        if edited or resolved != given:
-            pod.attempt.pod = None  # until it has arrived
-            async with tools.controller.release_worker():
-                await tools.provider.update(pod.run, resolved)
-            pod.attempt.pod = resolved
-    return _earlier(Result.DONE, pod.needs.due - anyio.current_time())
-
-
-def _intent(manifest: Mapping[str, Any]) -> tuple[object, ...]:
-    metadata = manifest["metadata"]
-    return manifest["spec"], metadata.get("labels"), metadata.get("annotations")
-
-
-def _grace(manifest: Object) -> float:
-    default = manifest["spec"].get("terminationGracePeriodSeconds", 30)
-    return float(manifest["metadata"].get("deletionGracePeriodSeconds", default))
-
-
-def _time_left(manifest: Object) -> float:
-    """Until `activeDeadlineSeconds` is reached."""
-    limit = manifest["spec"].get("activeDeadlineSeconds")
-    started = manifest["status"].get("startTime")
-    if not (limit and started) or is_terminal(manifest):
-        return math.inf
-    return float(limit) - (clock.now() - datetime.fromisoformat(started)).total_seconds()
-
-
-def _earlier(outcome: Outcome, delay: float) -> Outcome:
-    sooner = outcome is Result.DONE or (isinstance(outcome, Recheck) and delay < outcome.after)
-    return Recheck(delay) if sooner and delay < math.inf else outcome
+def _is_expected(error: Exception) -> bool:
+    return isinstance(error, ApiError | Unresolvable)

@@ -1,177 +1,138 @@
-"""Starting and stopping one container. Each is a task, which records what happens in its slot."""
+"""The calls of a runtime that start, stop and remove one container. They change no state."""
 
 import math
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
-from vknode.concurrency.broadcast import Changes
-from vknode.concurrency.calls import Calls
+from vknode.concurrency.backoff import Backoff
+from vknode.concurrency.calls import Calls, exit_as_error
 from vknode.contract.access import LogOptions
-from vknode.contract.pod import Pod
+from vknode.contract.answers import Warn, checked, checked_addresses
+from vknode.contract.pod import Pod, containers_of
 from vknode.contract.provider import overrides
-from vknode.contract.restarts import restart_delay
 from vknode.contract.run import Run
-from vknode.contract.state import (
-    Ended,
-    PermanentError,
-    RetryLater,
-    Running,
-    State,
-    Waiting,
-    checked,
-)
+from vknode.contract.state import Ended, RetryLater, State
 from vknode.errors import explain
 from vknode.runtime.base import ContainerRuntime
-from vknode.runtime.pod_worker import PodWorker
-from vknode.runtime.prober import Prober
-from vknode.runtime.state import ContainerState
 from vknode.runtime.volumes import LocalVolumes
 from vknode.telemetry.failures import FailureLog
 
 T = TypeVar("T")
 
-_STOP_INTERVAL = 1
-_LEAST_GRACE = 2
+_STOP_INTERVAL = 5
 _PULL_DEADLINE = 3600
-_PULL_ERROR_SHOWN = 3
-_LAST_LINES, _LAST_BYTES, _LAST_WORDS_DEADLINE = 80, 2048, 2
+_LAST_LINES, _LAST_BYTES, _LAST_LINES_DEADLINE = 80, 2048, 2
+
+
+async def _no_pod(run: Run, addresses: Sequence[str]) -> Pod:
+    raise RetryLater("nothing works on pods")
+
+
+@dataclass
+class Host:
+    """What pod workers need from the program that runs them. As it is, they can only stop pods."""
+
+    admit: Callable[[Run], None] = lambda run: None
+    """Raises RetryLater if no container of this pod may start."""
+    resolve: Callable[[Run, Sequence[str]], Awaitable[Pod]] = _no_pod
+    """The pod at these addresses, with fresh variables for `run.container`. Raises RetryLater."""
+    worker_changed: Callable[[str], None] = lambda key: None
+    bad_answer: Callable[[str, str], None] = lambda key, problem: None
+
+
+class PullFailed(Exception):
+    """The image could not be pulled."""
 
 
 class Actions:
-    def __init__(self, runtime: ContainerRuntime, calls: Calls) -> None:
-        self._runtime = runtime
-        self._calls = calls
+    def __init__(self, runtime: ContainerRuntime, calls: Calls, host: Host) -> None:
+        self.runtime = runtime
+        self.host = host
         self.volumes = LocalVolumes(runtime.context) if runtime.local_volumes else None
+        limit = runtime.max_concurrent_starts
+        self.start_slot: AbstractAsyncContextManager[Any] = (
+            anyio.Semaphore(limit) if limit else nullcontext()
+        )
+        self._calls = calls
 
     async def call(self, method: Callable[..., Awaitable[T]], run: Run, *arguments: object) -> T:
         call = partial(method, run, *arguments)
-        return await self._calls.call(run.key, call, self._runtime.call_timeout)
+        return await self._calls.call(run.key, call, self.runtime.call_timeout)
 
-    async def start(self, group: PodWorker, slot: ContainerState) -> None:
-        run, called = group.run_of(slot, slot.next_attempt), False
-        try:
-            pod = None
-            with anyio.CancelScope() as slot.work:
-                pod = await self._prepare(group, slot, run)
-            if pod and not group.stopping:
-                called = True
-                state = await self.call(self._runtime.start, run, pod)
-                slot.begin(await self._with_message(group, run, checked(state)))
-                group.replace_outdated()
-        except RetryLater as error:
-            slot.hinder(Waiting(reason=error.reason, message=str(error)), error.after)
-        except PermanentError as error:
-            slot.begin(Ended(exit_code=128, reason="StartError", message=explain(error)))
-        except Exception as error:
-            slot.hinder(Waiting(reason="RunContainerError", message=explain(error)))
-            if called:
-                slot.suspect(slot.next_attempt)
-        finally:
-            slot.work = None
+    def warner(self, run: Run) -> Warn:
+        return partial(self.host.bad_answer, run.key)
 
-    async def stop(self, group: PodWorker, slot: ContainerState) -> None:
-        """Ask once, and again whenever the grace period shrinks; at its end, kill until dead."""
-        run, progress = group.run_of(slot), Changes(group.progress)
-        failures, asked_for = FailureLog("container.stop", key=run.key), math.inf
-        if slot.sentence:
-            message = f"Stopping container {slot.name}: {slot.sentence.why}"
-            self._runtime.context.event(run.key, "Killing", message)
-        if isinstance(slot.state, Running) and "preStop" in slot.spec.get("lifecycle", {}):
-            await self._pre_stop(group, slot)
-        floor = anyio.current_time() + _LEAST_GRACE
-        while slot.observed.alive:
-            kill_at = max(min(group.kill_at, slot.kill_at), -math.inf if group.abrupt else floor)
-            grace = max(0, kill_at - anyio.current_time())
-            if kill_at < asked_for or not grace:
-                try:
-                    state = await self.call(self._runtime.stop, run, grace)
-                    asked_for = kill_at
-                    if state:
-                        await self.saw(group, slot, run, state)
-                except Exception as error:
-                    failures.failed(explain(error))
-            if slot.observed.alive:
-                self._runtime.context.changed(run.key)
-                await progress.wait(min(grace or math.inf, _STOP_INTERVAL))
+    async def open_sandbox(self, whole: Run) -> Sequence[str]:
+        return checked_addresses(
+            await self.call(self.runtime.open_sandbox, whole), self.warner(whole)
+        )
 
-    async def saw(self, group: PodWorker, slot: ContainerState, run: Run, state: State) -> None:
-        state = await self._with_message(group, run, checked(state))
-        if run.key == group.run_of(slot).key:  # it may have been replaced meanwhile
-            slot.saw(state)
+    async def prepare(self, whole: Run, run: Run, addresses: Sequence[str]) -> Pod:
+        """Pull the image, and only then read the variables, which a long pull would outdate."""
+        if type(self.runtime).pull is not ContainerRuntime.pull:
+            pod = await self.host.resolve(whole, addresses)
+            try:
+                await self._calls.call(
+                    run.key, partial(self.runtime.pull, run, pod), _PULL_DEADLINE
+                )
+            except RetryLater:
+                raise
+            except Exception as error:
+                image = pod.container(run.container).image
+                raise PullFailed(f"cannot pull {image}: {explain(error)}") from error
+        pod = await self.host.resolve(run, addresses)
+        return await self.call(self.volumes.mount, whole, pod, run) if self.volumes else pod
 
-    async def _prepare(self, group: PodWorker, slot: ContainerState, run: Run) -> Pod:
-        assert group.pod
-        if why := self._runtime.refusal(group.pod.manifest):  # under a stricter agent than began it
-            raise RetryLater(why, reason="Refused")
-        slot.image = group.pod.container(slot.name).image
-        group.addresses = await self.call(self._runtime.open_sandbox, group.run)
-        if type(self._runtime).pull is not ContainerRuntime.pull:
-            await self._pull(slot, run, group.pod)
-        if slot.attempt:  # the latest attempt stays, for its log
-            await self.remove(group.run_of(slot, slot.attempt - 1))
-        pod = group.pod.with_addresses(group.addresses)
-        if pod.container(slot.name).image != slot.image:
-            raise RetryLater(after=0, reason=Waiting().reason)  # changed during the pull
-        return await self.call(self.volumes.mount, group.run, pod, run) if self.volumes else pod
+    async def start(self, run: Run, pod: Pod) -> State:
+        if not (state := await self.accept(run, await self.call(self.runtime.start, run, pod))):
+            raise TypeError("the provider's start returned no state")
+        return state
+
+    async def stop_until_cancelled(
+        self, run: Run, kill_at: float, report: Callable[[State | None, float], Awaitable[None]]
+    ) -> None:
+        """Ask the container to stop, and from `kill_at` on kill it. Each answer is reported."""
+        failures, backoff = FailureLog("container.stop", key=run.key), Backoff(1, _STOP_INTERVAL)
+        while True:
+            grace, delay = max(0, round(kill_at - anyio.current_time(), 1)), math.inf
+            try:
+                answer = await self.call(self.runtime.stop, run, grace)
+                await report(None if answer is None else await self.accept(run, answer), grace)
+                if self.runtime.repeats_stop or not grace:
+                    delay = _STOP_INTERVAL
+            except Exception as error:
+                failures.failed(explain(error))
+                delay = backoff.delay()
+            await anyio.sleep_until(
+                min(anyio.current_time() + delay, kill_at if grace else math.inf)
+            )
 
     async def remove(self, run: Run) -> None:
-        await self.call(self._runtime.remove, run)
+        await self.call(self.runtime.remove, run)
         if self.volumes:
             await self.volumes.drop_message(run)
 
-    async def _pull(self, slot: ContainerState, run: Run, pod: Pod) -> None:
-        if (wait := slot.pull_at - anyio.current_time()) > 0:
-            assert slot.waiting_reason
-            raise RetryLater(slot.waiting_reason.message, after=wait, reason="ImagePullBackOff")
-        try:
-            await self._calls.call(run.key, partial(self._runtime.pull, run, pod), _PULL_DEADLINE)
-        except RetryLater:
-            raise
-        except Exception as error:
-            slot.failed_pulls += 1
-            slot.pull_at = anyio.current_time() + restart_delay(slot.failed_pulls + 1)
-            message = f"cannot pull {slot.image}: {explain(error)}"
-            raise RetryLater(message, after=_PULL_ERROR_SHOWN, reason="ErrImagePull") from error
-        slot.failed_pulls = 0
-
-    async def _pre_stop(self, group: PodWorker, slot: ContainerState) -> None:
-        """The hook may use up the grace period, which can shrink meanwhile, but no more."""
-
-        async def hook() -> None:
-            await Prober(self._runtime, group, slot, lambda: None).hook("preStop")
-            tasks.cancel_scope.cancel()
-
-        def left() -> float:
-            return min(group.kill_at, slot.kill_at) - anyio.current_time()
-
-        progress = Changes(group.progress)
-        if left() > 0:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(hook)
-                while slot.observed.alive and left() > 0:
-                    await progress.wait(left())
-                tasks.cancel_scope.cancel()
-
-    async def _with_message(self, group: PodWorker, run: Run, state: State) -> State:
-        """An end, with the container's termination message."""
+    async def accept(self, run: Run, answer: object) -> State | None:
+        """The checked answer. An end gets the container's termination message."""
+        state = checked(answer, self.warner(run))
         if not isinstance(state, Ended) or state.message:
             return state
         message = await self.volumes.message(run) if self.volumes else b""
-        if not message and state.exit_code and overrides(self._runtime, "logs"):
-            policy = group.spec_of(run.container).get("terminationMessagePolicy")
-            if policy == "FallbackToLogsOnError":
-                message = await self._last_words(run)
+        if not message and state.exit_code and overrides(self.runtime, "logs"):
+            specs = (spec for spec in containers_of(run.manifest) if spec["name"] == run.container)
+            if next(specs, {}).get("terminationMessagePolicy") == "FallbackToLogsOnError":
+                message = await self._last_lines(run)
         return replace(state, message=message.decode(errors="replace"))
 
-    async def _last_words(self, run: Run) -> bytes:
+    async def _last_lines(self, run: Run) -> bytes:
         text = b""
-        with suppress(Exception), anyio.move_on_after(_LAST_WORDS_DEADLINE):  # a courtesy
-            async for chunk in self._runtime.logs(run, LogOptions(tail=_LAST_LINES)):
+        with suppress(Exception), exit_as_error(), anyio.move_on_after(_LAST_LINES_DEADLINE):
+            async for chunk in self.runtime.logs(run, LogOptions(tail=_LAST_LINES)):
                 text = (text + chunk.data)[-_LAST_BYTES:]
             return b"".join(text.splitlines(keepends=True)[-_LAST_LINES:])
         return b""

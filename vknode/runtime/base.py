@@ -18,9 +18,12 @@ class ContainerRuntime(BaseProvider):
     containers, sidecars, restarts with back-off, probes, hooks and the order of stopping.
     """
 
+    repeats_stop: bool = False
+    """As on a kubelet, a container is asked to stop once."""
     local_volumes: bool = False
-    """If True, vknode keeps the pod's volumes in the state folder, and sets `Mount.local_path`.
-    It can do so for the kinds configMap, secret, downwardAPI, projected, emptyDir and hostPath."""
+    """If True, vknode keeps the pod's volumes in the state directory, and sets
+    `Mount.local_path`. It can do so for the kinds configMap, secret, downwardAPI, projected,
+    emptyDir and hostPath."""
     skips_probes: bool = False
     """If True, probes and hooks pass at once, without a call of `perform`."""
 

@@ -1,10 +1,11 @@
 """What to do next with a pod's containers: a pure function of their states and the time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
-from vknode.contract.restarts import wants_restart
+from vknode.contract.restarts import is_sidecar, wants_restart
 from vknode.contract.state import Ended, Present, Running
 
 
@@ -12,6 +13,11 @@ class Role(Enum):
     INIT = auto()
     SIDECAR = auto()
     MAIN = auto()
+
+
+def roles_of(spec: Mapping[str, Any]) -> list[Role]:
+    inits = [Role.SIDECAR if is_sidecar(c) else Role.INIT for c in spec.get("initContainers", ())]
+    return inits + [Role.MAIN] * len(spec.get("containers", ()))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -23,8 +29,6 @@ class Observed:
     """The end of its back-off."""
     holding: bool = False
     """Its postStart hook has yet to finish, which holds up the containers after it."""
-    killing: bool = False
-    """It is to be stopped, though the pod goes on."""
     rerun: bool = False
     """It was stopped in order to be started again, whatever its exit code."""
 
@@ -52,11 +56,10 @@ def decide(containers: Sequence[Observed], policy: str, now: float, *, stopping:
     """`containers` are in the order of the spec, init containers first."""
     if stopping or _is_over(containers, policy):
         return Decision(stop=_next_to_stop(containers), over=True)
-    wanted = [at for at in _reached(containers) if needs_start(containers[at], policy)]
-    later = [containers[at].not_before for at in wanted if containers[at].not_before > now]
+    due = [at for at in _reached(containers) if needs_start(containers[at], policy)]
+    later = [containers[at].not_before for at in due if containers[at].not_before > now]
     return Decision(
-        start=[at for at in wanted if containers[at].not_before <= now],
-        stop=[at for at, each in enumerate(containers) if each.alive and each.killing],
+        start=[at for at in due if containers[at].not_before <= now],
         wake_at=min(later, default=None),
     )
 
@@ -75,14 +78,18 @@ def _is_over(containers: Sequence[Observed], policy: str) -> bool:
     def finished(container: Observed) -> bool:
         return isinstance(container.state, Ended) and not needs_start(container, policy)
 
-    return all(finished(each) for each in containers if each.role is Role.MAIN) or any(
-        finished(each) and not each.succeeded for each in containers if each.role is Role.INIT
+    return all(
+        finished(container) for container in containers if container.role is Role.MAIN
+    ) or any(
+        finished(container) and not container.succeeded
+        for container in containers
+        if container.role is Role.INIT
     )
 
 
 def _reached(containers: Sequence[Observed]) -> range:
     """The containers whose turn has come. A turn is never taken back, even if a sidecar dies."""
-    furthest = max((at for at, each in enumerate(containers) if each.state), default=0)
+    furthest = max((at for at, container in enumerate(containers) if container.state), default=0)
     for at in range(furthest, len(containers)):
         container = containers[at]
         started = isinstance(container.state, Running) and container.state.started
@@ -97,5 +104,5 @@ def _reached(containers: Sequence[Observed]) -> range:
 
 def _next_to_stop(containers: Sequence[Observed]) -> list[int]:
     """Everything but the sidecars at once, then those one by one from the last."""
-    alive = [at for at, each in enumerate(containers) if each.alive]
+    alive = [at for at, container in enumerate(containers) if container.alive]
     return [at for at in alive if containers[at].role is not Role.SIDECAR] or alive[-1:]

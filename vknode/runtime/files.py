@@ -1,6 +1,6 @@
 """Writing a volume's files, so that a reader sees all of the old ones or all of the new.
 
-Each version is a hidden folder. `..data` links to the current one, and each visible name links
+Each version is a hidden directory. `..data` links to the current one, and each visible name links
 into `..data`: the layout that programs which watch their configuration expect. This blocks.
 """
 
@@ -21,12 +21,12 @@ def write_files(volume: Path, files: Mapping[str, File], group: int | None) -> N
     paths = {_inside(path): file for path, file in files.items()}
     facts = sorted((str(path), file.mode, file.data) for path, file in paths.items())
     version = volume / f"..{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
-    make_folders(volume, 0o755)
+    make_directories(volume, 0o755)
     if (volume / _CURRENT).resolve() != version.resolve():
         shutil.rmtree(version, ignore_errors=True)  # half written, before a crash
-        make_folders(version, 0o755)
+        make_directories(version, 0o755)
         for path, file in paths.items():
-            make_folders((version / path).parent, 0o755)
+            make_directories((version / path).parent, 0o755)
             (version / path).write_bytes(file.data)
             set_access(version / path, file.mode, group)
         (link := volume / "..next").unlink(missing_ok=True)
@@ -44,12 +44,12 @@ def write_files(volume: Path, files: Mapping[str, File], group: int | None) -> N
             (volume / name).symlink_to(f"{_CURRENT}/{name}")
 
 
-def make_folders(path: Path, mode: int) -> None:
-    """The folder and any missing parents, each with exactly this mode."""
-    for each in (*reversed(path.parents), path):
-        if not each.exists():
-            each.mkdir()
-            each.chmod(mode)
+def make_directories(path: Path, mode: int) -> None:
+    """The directory and any missing parents, each with exactly this mode."""
+    for directory in (*reversed(path.parents), path):
+        if not directory.exists():
+            directory.mkdir()
+            directory.chmod(mode)
 
 
 def set_access(path: Path, mode: int, group: int | None) -> None:
@@ -58,13 +58,13 @@ def set_access(path: Path, mode: int, group: int | None) -> None:
             os.chown(path, -1, group)
             mode |= 0o2000 if path.is_dir() else 0o440
         except PermissionError:
-            mode |= 0o444  # only the pod can reach it, since the folder above is private
+            mode |= 0o444  # only the pod can reach it, since the directory above is private
     path.chmod(mode)
 
 
 def remove_tree(path: Path) -> bool:
-    """Remove all that we may, and say whether that was all. Unlike `shutil`, these two go on
-    past errors and to any depth. Workloads leave folders that even their owner cannot change."""
+    """Remove what we may, and say whether that was everything. Unlike `shutil`, `rm` and `chmod`
+    continue after errors and to any depth. Workloads may leave read-only directories."""
     for command in (["rm", "-rf"], ["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
         if path.exists():
             subprocess.run([*command, path.absolute()], stderr=subprocess.DEVNULL, check=False)

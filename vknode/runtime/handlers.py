@@ -7,6 +7,7 @@ import anyio
 from anyio.abc import ByteSendStream
 
 from vknode.contract.access import Streams
+from vknode.contract.answers import require
 from vknode.contract.provider import BaseProvider
 from vknode.contract.run import Run
 
@@ -30,7 +31,7 @@ def addressed(
 ) -> Mapping[str, Any]:
     """The handler with its host filled in and its port as a number."""
     for kind in handler.keys() & {"httpGet", "tcpSocket", "grpc"}:
-        named = {each.get("name"): each["containerPort"] for each in container.get("ports", ())}
+        named = {port.get("name"): port["containerPort"] for port in container.get("ports", ())}
         port = named.get(handler[kind]["port"], handler[kind]["port"])
         if not isinstance(port, int):
             raise Failed(f"the container has no port named {port!r}")
@@ -42,9 +43,10 @@ def addressed(
 async def perform(runtime: BaseProvider, run: Run, handler: Mapping[str, Any]) -> None:
     match handler:
         case {"exec": action}:
-            output = _Beginning()
+            output = _FirstBytes()
             streams = Streams(stdin=None, stdout=output, stderr=output)
-            if code := await runtime.exec(run, action["command"], streams):
+            require(code := await runtime.exec(run, action["command"], streams), int, "exit code")
+            if code:
                 text = output.data.decode(errors="replace").strip()
                 raise Failed(f"exit code {code}: {text}".removesuffix(": "))
         case {"sleep": action}:
@@ -64,12 +66,12 @@ async def perform(runtime: BaseProvider, run: Run, handler: Mapping[str, Any]) -
 
 async def _get(action: Mapping[str, Any], *, is_probe: bool) -> None:
     """For a hook any answer will do, as on a kubelet."""
-    import aiohttp  # too slow for `import vknode`
+    import aiohttp  # only here, so that the pod worker can be imported without it
     from yarl import URL
 
     origin = URL.build(scheme=action["scheme"].lower(), host=action["host"], port=action["port"])
     url = URL(f"{origin}/{action.get('path', '').removeprefix('/')}")
-    headers = [(each["name"], each["value"]) for each in action.get("httpHeaders", ())]
+    headers = [(header["name"], header["value"]) for header in action.get("httpHeaders", ())]
     if all(name.lower() != "user-agent" for name, _ in headers):
         headers.append(("User-Agent", "kube-probe/vknode"))
     try:
@@ -88,8 +90,8 @@ async def _get(action: Mapping[str, Any], *, is_probe: bool) -> None:
     raise Failed(f"more than {_REDIRECTS} redirects")
 
 
-class _Beginning(ByteSendStream):
-    """Keeps the first of what it is sent."""
+class _FirstBytes(ByteSendStream):
+    """Keeps the start of a command's output."""
 
     data = b""
 

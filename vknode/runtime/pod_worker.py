@@ -1,136 +1,241 @@
-"""What is known about all the containers of one pod."""
+"""The only writer of the states of one pod's containers.
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+After every change it moves the containers on, starts the tasks that their states call for, and
+cancels the rest. A task only reports back, and one that has been cancelled cannot. A pod with no
+probes has no task at rest.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from vknode import clock
-from vknode.concurrency.broadcast import Notifier
-from vknode.contract.pod import Pod, containers_of
-from vknode.contract.restarts import is_sidecar
+from vknode.concurrency.broadcast import Changes, Notifier
+from vknode.contract.answers import blocked_by
+from vknode.contract.pod import containers_of
+from vknode.contract.restarts import lost
 from vknode.contract.run import Run, container_key, parse_key
-from vknode.contract.state import Ended, Present, Running, Waiting
+from vknode.contract.state import Blocked, Ended, Gone, PermanentError, Present, RetryLater, State
+from vknode.errors import explain
 from vknode.kube.objects import container_statuses_of
-from vknode.runtime.decide import Decision, Role, decide, needs_start
-from vknode.runtime.handlers import handlers_of
-from vknode.runtime.state import ContainerState
-
-_UNPROBED: Mapping[str, Any] = {}
+from vknode.runtime import state as to
+from vknode.runtime.actions import Actions, PullFailed
+from vknode.runtime.containers import Containers, Task
+from vknode.runtime.decide import Role, roles_of
+from vknode.runtime.hooks import Checker
+from vknode.runtime.prober import probe_forever
+from vknode.runtime.state import (
+    Alive,
+    ContainerState,
+    Idle,
+    KillRequest,
+    Preparing,
+    Starting,
+    Unconfirmed,
+)
 
 
 class PodWorker:
-    __slots__ = ("abrupt", "addresses", "kill_at", "pod", "policy", "progress", "run", "slots")
+    __slots__ = ("_actions", "_group", "_pod", "_progress", "_tasks", "addresses", "run")
 
-    def __init__(self, run: Run, found: Iterable[Run], *, probes: bool) -> None:
-        """Carry on from the pod's published status, and from the runs that were `found`."""
-        manifest = run.manifest or {}
-        spec, status = manifest.get("spec", {}), manifest.get("status", {})
+    def __init__(self, run: Run, found: Iterable[Run], actions: Actions, group: TaskGroup) -> None:
+        """Carry on from the pod's published status, and from the containers that were `found`."""
+        status = (run.manifest or {}).get("status", {})
         self.run = run
-        self.pod: Pod | None = None
-        """Needed only to start a container. An adopted pod gets it with the first update."""
-        self.policy: str = spec.get("restartPolicy", "Always")
-        self.addresses: Sequence[str] = [each["ip"] for each in status.get("podIPs", ())]
-        self.kill_at = math.inf
-        """When the grace period ends, on the loop's clock. Finite once the pod is stopping."""
-        self.abrupt = False
-        """Whether it is to be killed with no hook and no warning."""
-        self.progress = Notifier()
+        self.addresses: Sequence[str] = tuple(entry["ip"] for entry in status.get("podIPs", ()))
+        self._actions = actions
+        self._group = group
+        self._tasks: dict[Task, anyio.CancelScope] = {}
+        self._progress = Notifier()
+        self._pod = _adopted(run, found, probes=not actions.runtime.skips_probes)
 
-        inits = spec.get("initContainers", ())
-        roles = [
-            *((each, Role.SIDECAR if is_sidecar(each) else Role.INIT) for each in inits),
-            *((each, Role.MAIN) for each in spec.get("containers", ())),
-        ]
-        self.slots = [
-            ContainerState(
-                each["name"], at, role, each if probes and any(handlers_of(each)) else _UNPROBED
-            )
-            for at, (each, role) in enumerate(roles)
-        ]
-        for name, published in container_statuses_of(manifest).items():
-            self.slot(name).restore(published)
-        for each in found:
-            self._catch_up(each)
-
-    def _catch_up(self, found: Run) -> None:
-        """The published status may lag behind, and an orphan has none."""
-        if not (parts := parse_key(found.key)) or not parts.container:
-            return
-        position, attempt = parts.container
-        missing = range(len(self.slots), position + 1)
-        self.slots += (ContainerState("", at, Role.MAIN, _UNPROBED) for at in missing)
-        slot = self.slots[position]
-        if attempt >= slot.next_attempt:
-            slot.suspect(attempt, found.handle)
-
-    def slot(self, name: str) -> ContainerState:
-        return {slot.name: slot for slot in self.slots}[name]
-
-    def run_of(self, slot: ContainerState, attempt: int | None = None) -> Run:
-        attempt = slot.attempt if attempt is None else attempt
-        handles = {slot.attempt: slot.handle}
-        if slot.previous:
-            handles[slot.attempt - 1] = slot.previous.handle
-        key = container_key(self.run.key, slot.position, attempt)
-        return replace(self.run, key=key, container=slot.name, handle=handles.get(attempt, ""))
-
-    def decide(self) -> Decision:
-        observed = [slot.observed for slot in self.slots]
-        return decide(observed, self.policy, clock.now().timestamp(), stopping=self.stopping)
-
-    def replace_outdated(self) -> None:
-        """A container whose image has been changed is replaced, with no back-off."""
-        for slot in self.slots:
-            if self.pod and slot.image and slot.image != self.pod.container(slot.name).image:
-                if slot.observed.alive:
-                    slot.condemn("its image has changed", self.grace, rerun=True)
-                slot.streak = slot.failed_pulls = slot.pull_at = slot.not_before = 0
-
-    def spec_of(self, container: str) -> Mapping[str, Any]:
-        return next(
-            (each for each in containers_of(self.run.manifest) if each["name"] == container), {}
-        )
-
-    @property
-    def grace(self) -> float:
-        spec = (self.run.manifest or {}).get("spec", {})
-        return float(spec.get("terminationGracePeriodSeconds", 0))
-
-    @property
-    def stopping(self) -> bool:
-        return self.kill_at < math.inf or self.preemption is not None
-
-    @property
-    def preemption(self) -> Ended | None:
-        ended = (slot.state for slot in self.slots if isinstance(slot.state, Ended))
-        return next((each for each in ended if each.preempted), None)
+    def run_containers(self, run: Run) -> None:
+        """Keep the containers running as this manifest says. Until then, none is started."""
+        self.run, specs = run, containers_of(run.manifest)
+        if not self._pod.may_start or specs != self._pod.specs[: len(specs)]:
+            specs += self._pod.specs[len(specs) :]
+            self._write(replace(self._pod, specs=specs, may_start=True))
 
     def stop_within(self, grace: float) -> None:
         """The grace period only shrinks. A repeat of the same request leaves it as it is."""
-        kill_at = anyio.current_time() + grace
-        if kill_at < self.kill_at - 0.5:
-            self.kill_at, self.abrupt = kill_at, not grace
+        kill = KillRequest(at=anyio.current_time() + grace, abrupt=not grace)
+        if not self._pod.kill or kill.at < self._pod.kill.at - 0.5:
+            self._write(replace(self._pod, kill=kill))
 
-    @property
-    def busy(self) -> bool:
-        return any(slot.busy for slot in self.slots)
+    def observed(self, run: Run, report: State | None) -> None:
+        """Take in the runtime's answer about one of `alive`, unless it has ended meanwhile."""
+        parts = parse_key(run.key)
+        assert parts and parts.container  # noqa: PT018
+        position, attempt = parts.container
+        state = self._pod.states[position]
+        if isinstance(state, Alive | Unconfirmed) and state.attempt == attempt:
+            after = to.reported(state, report, self._pod.checks(position), clock.read())
+            if after != state:
+                self._write(self._pod.with_state(position, after))
 
-    def restarts(self, slot: ContainerState) -> bool:
-        return not self.decide().over and needs_start(slot.observed, self.policy)
+    async def settle(self) -> None:
+        """Return once no container is being started or stopped."""
+        progress = Changes(self._progress)
+        while any(task.kind in ("start", "preStop", "stop") for task in self._tasks):
+            await progress.wait()
 
     def report(self) -> Present:
-        decision = self.decide()
-        containers = {
-            slot.name: slot.report(
-                restarting=not decision.over and needs_start(slot.observed, self.policy)
-            )
-            for slot in self.slots
-        }
-        ended = decision.over and not (decision.stop or self.busy)
-        if ended and (taken := self.preemption):
-            return Ended(containers=containers, preempted=True, message=taken.message)
-        kind = Ended if ended else Running if any(slot.state for slot in self.slots) else Waiting
-        return kind(containers=containers, addresses=self.addresses)
+        return self._pod.report(self.addresses)
+
+    @property
+    def has_run(self) -> bool:
+        """Whether a container has had an attempt, and the pod is not over."""
+        return any(map(to.latest, self._pod.states)) and not self._pod.kill
+
+    @property
+    def awaits_news(self) -> bool:
+        """Whether a container's existence or end is awaited."""
+        states = self._pod.states
+        return any(isinstance(s, Unconfirmed) or (isinstance(s, Alive) and s.kill) for s in states)
+
+    def alive(self) -> list[Run]:
+        states = enumerate(self._pod.states)
+        return [self._run(at, s.attempt) for at, s in states if isinstance(s, Alive | Unconfirmed)]
+
+    def attempts(self) -> Iterator[Run]:
+        """Every container that the runtime may still have."""
+        for position, state in enumerate(self._pod.states):
+            latest = to.attempt_of(state)
+            yield from (self._run(position, n) for n in range(max(0, latest - 1), latest + 2))
+
+    def container(self, name: str, *, previous: bool = False) -> Run:
+        position = [spec["name"] for spec in self._pod.specs].index(name)
+        # During a back-off, the attempt that has just ended is the previous one.
+        back = previous and not self._pod.restarts(position)
+        return self._run(position, max(0, to.attempt_of(self._pod.states[position]) - back))
+
+    def _run(self, position: int, attempt: int) -> Run:
+        return replace(
+            self.run,
+            key=container_key(self.run.key, position, attempt),
+            container=self._pod.specs[position]["name"],
+            handle=to.handle_of(self._pod.states[position], attempt),
+        )
+
+    def _write(self, pod: Containers, now: clock.Now | None = None) -> None:
+        now, running = now or clock.read(), self._tasks
+        self._pod, self._tasks = pod.advanced(now), {}
+        for task in self._pod.tasks(now):
+            self._tasks[task] = scope = running.get(task) or anyio.CancelScope()
+            if not running.pop(task, None):
+                self._group.start_soon(self._perform, task, scope)
+        for scope in running.values():
+            scope.cancel()
+        self._progress.notify()
+        self._actions.host.worker_changed(self.run.key)
+
+    async def _perform(self, task: Task, scope: anyio.CancelScope) -> None:
+        position, run = task.position, self._run(task.position, task.attempt)
+
+        async def current() -> ContainerState:
+            await checkpoint_if_cancelled()
+            return self._pod.states[position]
+
+        async def checked(passed: bool) -> None:
+            if await current() != (
+                after := self._pod.checked(position, task.kind, passed, clock.read())
+            ):
+                self._write(self._pod.with_state(position, after))
+
+        async def stopped(report: State | None, grace: float) -> None:
+            if isinstance(state := await current(), Alive | Unconfirmed) and not grace:
+                self._write(self._pod.with_state(position, to.killed(state)))
+            if report:
+                self.observed(run, report)
+
+        with scope:
+            state, runtime = await current(), self._actions.runtime
+            checker = Checker(runtime, run, self._pod.specs[position], lambda: self.addresses)
+            match task.kind, state:
+                case "wake", _:
+                    await anyio.sleep_until(task.at)  # which may return a little early
+                    self._write(
+                        self._pod, clock.Now(max(task.at, anyio.current_time()), clock.now())
+                    )
+                case "start", Preparing(idle):
+                    after = await self._start(position, run, idle)
+                    await current()
+                    self._write(self._pod.with_state(position, after))
+                case "stop", _:
+                    await self._actions.stop_until_cancelled(run, task.at, stopped)
+                case "announce", Alive(kill=KillRequest(why=why)):
+                    runtime.context.event(
+                        run.key, "Killing", f"Stopping container {run.container}: {why}"
+                    )
+                case "preStop", _:
+                    await checker.hook("preStop")
+                    if isinstance(state := await current(), Alive):
+                        self._write(
+                            self._pod.with_state(position, to.past_pre_stop(state, clock.read()))
+                        )
+                case "postStart", _:
+                    await checked(await checker.hook("postStart"))
+                case probe, Alive(report=report):
+                    began = getattr(report, "started_at", None) or clock.now()
+                    await probe_forever(
+                        checker, probe, clock.now().timestamp() - began.timestamp(), checked
+                    )
+
+    async def _start(self, position: int, run: Run, idle: Idle) -> ContainerState:
+        actions, attempt, called = self._actions, idle.attempt + 1, False
+        try:
+            actions.host.admit(self.run)
+            self.addresses = await actions.open_sandbox(self.run)
+            pod = await actions.prepare(self.run, run, self.addresses)
+            if pod.container(run.container).image != idle.image:  # changed during the pull
+                raise RetryLater("its image has changed", after=0, reason=Blocked().reason)
+            if attempt > 1:  # the latest attempt stays, for its log
+                await actions.remove(self._run(position, attempt - 2))
+            async with actions.start_slot:
+                await checkpoint_if_cancelled()
+                self._write(self._pod.with_state(position, Starting(idle)))
+                called = True
+                report = await actions.start(run, pod)
+        except PullFailed as error:
+            return to.pull_failed(idle, str(error), clock.read())
+        except RetryLater as error:
+            return to.put_off(idle, *blocked_by(error, actions.warner(run)), clock.read())
+        except PermanentError as error:
+            report = Ended(exit_code=128, reason="StartError", message=explain(error))
+        except Exception as error:
+            why = Blocked(reason="RunContainerError", message=explain(error))
+            idle = to.put_off(idle, why, None, clock.read())
+            return Unconfirmed(idle, attempt) if called else idle
+        report = lost(report) if isinstance(report, Gone) else report
+        return to.reported(
+            Unconfirmed(idle, attempt), report, self._pod.checks(position), clock.read()
+        )
+
+
+def _adopted(run: Run, found: Iterable[Run], *, probes: bool) -> Containers:
+    attempts = [
+        (parts.container, c.handle)
+        for c in found
+        if (parts := parse_key(c.key)) and parts.container
+    ]
+    spec, specs = (run.manifest or {}).get("spec", {}), containers_of(run.manifest)
+    unknown = max((position + 1 - len(specs) for (position, _), _ in attempts), default=0)
+    pod = Containers(
+        specs=[*specs, *[{"name": "", "image": ""}] * unknown],  # an orphan has no spec
+        roles=[*roles_of(spec), *[Role.MAIN] * unknown],
+        states=(),
+        policy=spec.get("restartPolicy", "Always"),
+        grace=float(spec.get("terminationGracePeriodSeconds", 0)),
+        probes=probes,
+    )
+    published, now = container_statuses_of(run.manifest), clock.read()
+    states = [
+        to.restored(published.get(c["name"], {}), pod.checks(at), now)
+        for at, c in enumerate(pod.specs)
+    ]
+    for (position, attempt), handle in attempts:
+        states[position] = to.suspected(states[position], attempt, handle)
+    return replace(pod, states=states).advanced(now)

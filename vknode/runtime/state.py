@@ -1,201 +1,276 @@
-"""What is known about one container of a pod, across its attempts."""
+"""The stages of one container, and the pure functions that move it from one to the next.
 
-import math
+    Idle ► Preparing ► Starting ► (Unconfirmed) ► Alive ► Idle
+
+Times are the event loop's.
+"""
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from datetime import datetime
-from typing import Any
+from typing import Any, TypeAlias
 
-import anyio
-
-from vknode import clock
+from vknode.clock import Now
+from vknode.contract.published import ended_from, handle_from, time_from
 from vknode.contract.restarts import lost, next_streak, restart_delay
-from vknode.contract.state import Ended, Gone, Present, Running, State, Waiting
-from vknode.runtime.decide import Observed, Role
+from vknode.contract.state import Blocked, Ended, Gone, Present, Running, State, Waiting
 
 _RETRY_DELAYS = (1, 2, 5, 10, 20, 40, 80, 160, 300)
 _LEAST_DELAY = 0.1
+_PULL_ERROR_SHOWN = 3
+_GATES = frozenset({"postStart", "startupProbe", "readinessProbe"})
+CHECKS = _GATES | {"livenessProbe", "preStop"}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class KillRequest:
+    at: float
+    """The end of the grace period."""
+    why: str = ""
+    """Set if this container alone is stopped."""
+    rerun: bool = False
+    """It is started again afterwards, whatever its exit code."""
+    abrupt: bool = False
+    """It gets neither its preStop hook nor a last two seconds."""
+    signal_at: float | None = None
+    """When the preStop hook was over, and the first signal could be sent."""
+    killed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Idle:
+    """No attempt is alive. There has been none, or the latest has `ended`."""
+
+    attempt: int = -1
+    ended: Ended | None = None
+    previous: Ended | None = None
+    streak: int = 0
+    image: str = ""
+    rerun: bool = False
+    not_before: float = 0
+    waiting_reason: Blocked | None = None
+    failed_starts: int = 0
+    failed_pulls: int = 0
+    pull_at: float = 0
 
 
 @dataclass(frozen=True, slots=True)
-class KillRequest:
-    """The decision to stop one container of a pod that goes on."""
+class Preparing:
+    """The sandbox, image, variables and mounts of the next attempt. It can be cancelled."""
 
-    why: str
-    kill_at: float
-    rerun: bool
+    idle: Idle
 
 
-@dataclass(slots=True, eq=False)
-class ContainerState:
-    name: str
-    position: int
-    role: Role
-    spec: Mapping[str, Any]
-    """The container's, for its probes and hooks. Empty if it has none that count."""
-    attempt: int = 0
+@dataclass(frozen=True, slots=True)
+class Starting:
+    """The runtime's `start` is running. It is never cancelled: its outcome would be unknown."""
+
+    idle: Idle
+
+
+@dataclass(frozen=True, slots=True)
+class Unconfirmed:
+    """An attempt that may exist. If it turns out to be gone, it does not count."""
+
+    idle: Idle
+    attempt: int
     handle: str = ""
-    state: Present | None = None
-    """Of `attempt`; None if there has been none."""
-    previous: Ended | None = None
-    streak: int = 0
-    not_before: float = 0
-    waiting_reason: Waiting | None = None
-    """Why the next attempt could not be started."""
-    failed_starts: int = 0
-    unsure: bool = False
-    """Whether `attempt` may not have begun. If it turns out to be gone, it does not count."""
-    busy: bool = False
-    """Whether a task is starting or stopping it."""
+    kill: KillRequest | None = None
 
-    image: str = ""
-    """What `attempt` was started from."""
-    failed_pulls: int = 0
-    pull_at: float = 0
-    holding: bool = False
-    started: bool = True
-    ready: bool = True
-    """These three are the word of its hook and its probes, as against the runtime's."""
-    sentence: KillRequest | None = None
-    work: anyio.CancelScope | None = None
-    """Around what should not outlast the pod's wish to start it."""
-    watch: anyio.CancelScope | None = None
-    """Around the probes of `attempt`, once they have begun."""
 
-    def __post_init__(self) -> None:
-        self._expect_probes()
-
-    def _expect_probes(self) -> None:
-        self.holding = "postStart" in self.spec.get("lifecycle", {})
-        self.started = not (self.holding or "startupProbe" in self.spec)
-        self.ready = "readinessProbe" not in self.spec
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Alive:
+    attempt: int
+    report: Waiting | Running
+    """As the runtime gives it."""
+    previous: Ended | None
+    streak: int
+    image: str
+    unmet: frozenset[str]
+    """Which of its postStart hook, startup probe and readiness probe have yet to pass."""
+    kill: KillRequest | None = None
 
     @property
-    def probed(self) -> Present | None:
-        """Its state, with the verdict of its probes."""
-        if isinstance(state := self.state, Running) and not (self.started and self.ready):
-            return replace(state, started=state.started and self.started, ready=False)
-        return state
-
-    @property
-    def observed(self) -> Observed:
-        return Observed(
-            role=self.role,
-            state=self.probed,
-            not_before=self.not_before,
-            holding=self.holding,
-            killing=self.sentence is not None,
-            rerun=bool(self.sentence and self.sentence.rerun),
-        )
-
-    def age(self) -> float:
-        began = isinstance(self.state, Running) and self.state.started_at
-        return clock.now().timestamp() - began.timestamp() if began else 0
-
-    def condemn(self, why: str, grace: float, *, rerun: bool) -> None:
-        self.sentence = self.sentence or KillRequest(why, anyio.current_time() + grace, rerun)
-
-    @property
-    def kill_at(self) -> float:
-        return self.sentence.kill_at if self.sentence else math.inf
-
-    def unwatch(self) -> None:
-        if self.watch:
-            self.watch.cancel()
-            self.watch = None
-
-    @property
-    def next_attempt(self) -> int:
-        return self.attempt + (self.state is not None)
-
-    def begin(self, state: State) -> None:
-        """Move on to the next attempt."""
-        self.suspect(self.next_attempt)
-        self.saw(lost(state) if isinstance(state, Gone) else state)
-
-    def suspect(self, attempt: int, handle: str = "") -> None:
-        """Move on to an attempt that may exist."""
-        self.previous = self.state if isinstance(self.state, Ended) else None
-        self.attempt, self.handle, self.unsure = attempt, handle, True
-        self.state, self.sentence = self.waiting_reason or Waiting(), None
-        self.unwatch()
-        self._expect_probes()
-
-    def saw(self, state: State) -> None:
-        before, now = self.state, clock.now()
-        if isinstance(before, Ended):
-            return
-        unsure, self.unsure = self.unsure, False
-        if unsure and isinstance(state, Gone):
-            self.state, self.previous = self.previous, None
-            self.attempt -= self.state is not None
-            self.handle = self.state.handle if self.state else ""
-            return
-        self.waiting_reason, self.failed_starts = None, 0
-        state = lost(state) if isinstance(state, Gone) else state
-        self.handle = state.handle or self.handle
-        began = before.started_at if isinstance(before, Running) else None
-        if isinstance(state, Running) and not state.started_at:
-            state = replace(state, started_at=began or now)
-        elif isinstance(state, Ended):
-            finished = state.finished_at or now
-            state = replace(state, started_at=state.started_at or began, finished_at=finished)
-            self.unwatch()
-            self.streak = next_streak(self.streak, state)
-            self.not_before = finished.timestamp() + restart_delay(self.streak)
-        self.state = replace(state, handle=self.handle)
-
-    def hinder(self, why: Waiting, delay: float | None = None) -> None:
-        if delay is None:
-            delay = _RETRY_DELAYS[min(self.failed_starts, len(_RETRY_DELAYS) - 1)]
-        self.failed_starts += 1
-        self.waiting_reason, self.not_before = (
-            why,
-            clock.now().timestamp() + max(delay, _LEAST_DELAY),
-        )
-
-    def restore(self, status: Mapping[str, Any]) -> None:
-        """Carry on from a published container status."""
-        state, last = status.get("state", {}), status.get("lastState", {}).get("terminated")
-        self.attempt = self.streak = status.get("restartCount", 0)
-        self.handle = status.get("containerID", "").partition("://")[2]
-        self.image = status.get("image", "")
-        if running := state.get("running"):
-            self.state = Running(started_at=_time(running.get("startedAt")))
-            self.started = self.started or status.get("started", True)
-            self.holding = self.holding and not self.started
-            self.ready = self.ready or status.get("ready", False)
-        elif ended := state.get("terminated") or last:
-            self.saw(ended_from(ended))
-        if last and "waiting" not in state:
-            self.previous = ended_from(last)
-
-    def report(self, *, restarting: bool) -> Present:
-        """Its state as the pod should show it."""
-        state = self.probed
-        previous, restarts = self.previous, self.attempt
-        if isinstance(state, Waiting) and previous:
-            restarts -= 1  # a restart counts once it runs
-        if isinstance(state, Ended) and restarting:
-            delay = restart_delay(self.streak)
-            message = f"back-off {delay}s restarting failed container {self.name}"
-            waiting = Waiting(reason="CrashLoopBackOff", message=message) if delay else Waiting()
-            previous = state
-            state = self.waiting_reason or waiting
-        state = state or self.waiting_reason or Waiting()
-        return replace(state, handle=self.handle, restarts=restarts, previous=previous)
+    def started(self) -> bool:
+        return self.unmet <= {"readinessProbe"}
 
 
-def _time(text: str | None) -> datetime | None:
-    return datetime.fromisoformat(text) if text else None
+ContainerState: TypeAlias = Idle | Preparing | Starting | Unconfirmed | Alive
+Killable: TypeAlias = Unconfirmed | Alive
 
 
-def ended_from(terminated: Mapping[str, Any]) -> Ended:
-    return Ended(
-        exit_code=terminated["exitCode"],
-        reason=terminated.get("reason", ""),
-        message=terminated.get("message", ""),
-        handle=terminated.get("containerID", "").partition("://")[2],
-        started_at=_time(terminated.get("startedAt")),
-        finished_at=_time(terminated.get("finishedAt")),
+def restored(status: Mapping[str, Any], checks: frozenset[str], now: Now) -> ContainerState:
+    """Carry on from a published container status."""
+    state, last = status.get("state", {}), status.get("lastState", {}).get("terminated")
+    attempt, running = status.get("restartCount", 0), state.get("running")
+    ended = state.get("terminated") or last
+    if not (running or ended):
+        return Idle(attempt=attempt - 1)
+    unmet = checks & _GATES
+    if status.get("started", True):
+        unmet &= set() if status.get("ready") else {"readinessProbe"}
+    alive = Alive(
+        attempt=attempt,
+        report=Running(
+            handle=handle_from(status), started_at=time_from((running or {}).get("startedAt"))
+        ),
+        previous=ended_from(last) if last and "waiting" not in state else None,
+        streak=attempt,
+        image=status.get("image", ""),
+        unmet=unmet,
     )
+    return alive if running else _ended(alive, ended_from(ended), now)
+
+
+def suspected(state: ContainerState, attempt: int, handle: str) -> ContainerState:
+    """The runtime has this attempt, which the published status may not show yet."""
+    if attempt <= attempt_of(state):
+        return state
+    idle = Idle(streak=state.streak) if isinstance(state, Alive) else _idle(state)
+    return Unconfirmed(replace(idle, attempt=attempt - 1, image=""), attempt, handle)
+
+
+def begun(idle: Idle, now: Now) -> Idle | Preparing:
+    if idle.waiting_reason and now.monotonic < idle.pull_at:
+        backing_off = replace(idle.waiting_reason, reason="ImagePullBackOff")
+        return replace(idle, waiting_reason=backing_off, not_before=idle.pull_at)
+    return Preparing(idle)
+
+
+def put_off(idle: Idle, why: Blocked, delay: float | None, now: Now) -> Idle:
+    if delay is None:
+        delay = _RETRY_DELAYS[min(idle.failed_starts, len(_RETRY_DELAYS) - 1)]
+    not_before = now.monotonic + max(delay, _LEAST_DELAY)
+    return replace(
+        idle, waiting_reason=why, not_before=not_before, failed_starts=idle.failed_starts + 1
+    )
+
+
+def pull_failed(idle: Idle, message: str, now: Now) -> Idle:
+    idle = put_off(idle, Blocked(reason="ErrImagePull", message=message), _PULL_ERROR_SHOWN, now)
+    pull_at = now.monotonic + restart_delay(idle.failed_pulls + 2)
+    return replace(idle, failed_pulls=idle.failed_pulls + 1, pull_at=pull_at)
+
+
+def reported(
+    state: Killable, report: State | None, checks: frozenset[str], now: Now
+) -> ContainerState:
+    """Take in what the runtime says."""
+    if not report:  # not a state, which must not keep a container for ever
+        if not (state.kill and state.kill.killed):
+            return state
+        report = Ended(message="the provider did not say how it ended")
+    if isinstance(state, Unconfirmed):
+        if isinstance(report, Gone):
+            return state.idle
+        idle = state.idle
+        state = Alive(
+            attempt=state.attempt,
+            report=Waiting(handle=state.handle),
+            previous=idle.ended,
+            streak=idle.streak,
+            image=idle.image,
+            unmet=checks & _GATES,
+            kill=state.kill,
+        )
+    if isinstance(report, Ended | Gone):
+        return _ended(state, lost(report) if isinstance(report, Gone) else report, now)
+    report = replace(report, handle=report.handle or state.report.handle)
+    if isinstance(report, Running) and not report.started_at:
+        report = replace(report, started_at=getattr(state.report, "started_at", None) or now.wall)
+    return replace(state, report=report)
+
+
+def _ended(state: Alive, ended: Ended, now: Now) -> Idle:
+    finished = ended.finished_at or now.wall
+    ended = replace(
+        ended,
+        handle=ended.handle or state.report.handle,
+        started_at=ended.started_at or getattr(state.report, "started_at", None),
+        finished_at=finished,
+    )
+    streak, ago = next_streak(state.streak, ended), now.wall.timestamp() - finished.timestamp()
+    return Idle(
+        attempt=state.attempt,
+        ended=ended,
+        previous=state.previous,
+        streak=streak,
+        image=state.image,
+        rerun=bool(state.kill and state.kill.rerun),
+        not_before=now.monotonic - max(0, ago) + restart_delay(streak),
+    )
+
+
+def killing(state: Killable, request: KillRequest) -> Killable:
+    """The first request stands, except that the grace period may shrink."""
+    if state.kill and request.at < state.kill.at:
+        return replace(state, kill=replace(state.kill, at=request.at, abrupt=request.abrupt))
+    return state if state.kill else replace(state, kill=request)
+
+
+def past_pre_stop(state: Killable, now: Now) -> Killable:
+    return replace(state, kill=state.kill and replace(state.kill, signal_at=now.monotonic))
+
+
+def killed(state: Killable) -> Killable:
+    return replace(state, kill=state.kill and replace(state.kill, killed=True))
+
+
+def with_image(state: ContainerState, image: str, kill_at: float) -> ContainerState:
+    """A container whose image has been changed is replaced, with no back-off."""
+    match state:
+        case Preparing(idle) if idle.image != image:
+            return with_image(idle, image, kill_at)
+        case Idle() | Alive() if not state.image:
+            return replace(state, image=image)
+        case Idle() if state.image != image:
+            return replace(state, image=image, streak=0, not_before=0, failed_pulls=0, pull_at=0)
+        case Alive(kill=None) if state.image != image:
+            return killing(state, KillRequest(at=kill_at, why="its image has changed", rerun=True))
+    return state
+
+
+def latest(state: ContainerState) -> Present | None:
+    """The state of its latest attempt, with the results of its probes. None if it has had none."""
+    match state:
+        case Alive(report=Running() as running) if state.unmet:
+            return replace(running, started=running.started and state.started, ready=False)
+        case Alive():
+            return state.report
+        case Unconfirmed(idle):
+            return replace(idle.waiting_reason or Waiting(), handle=state.handle)
+    return _idle(state).ended
+
+
+def shown(state: ContainerState, name: str, *, restarting: bool) -> Present:
+    """Its state as the pod should show it."""
+    if isinstance(state, Alive | Unconfirmed):
+        previous = state.previous if isinstance(state, Alive) else state.idle.ended
+        facts = latest(state) or Waiting()
+        waits = isinstance(facts, Waiting) and previous is not None  # a restart counts once it runs
+        return replace(facts, restarts=state.attempt - waits, previous=previous)
+    idle = _idle(state)
+    if not idle.ended:
+        return replace(idle.waiting_reason or Waiting(), restarts=idle.attempt + 1)
+    if not restarting:
+        return replace(idle.ended, restarts=idle.attempt, previous=idle.previous)
+    delay = restart_delay(idle.streak)
+    message = f"back-off {delay}s restarting failed container {name}"
+    waiting = idle.waiting_reason or (
+        Blocked(reason="CrashLoopBackOff", message=message) if delay else Waiting()
+    )
+    return replace(waiting, handle=idle.ended.handle, restarts=idle.attempt, previous=idle.ended)
+
+
+def attempt_of(state: ContainerState) -> int:
+    """The number of its latest attempt, or -1."""
+    return state.idle.attempt if isinstance(state, Preparing | Starting) else state.attempt
+
+
+def handle_of(state: ContainerState, attempt: int) -> str:
+    facts = shown(state, "", restarting=False)
+    by_attempt = {attempt_of(state): facts, attempt_of(state) - 1: facts.previous}
+    return known.handle if (known := by_attempt.get(attempt)) else ""
+
+
+def _idle(state: Idle | Preparing | Starting | Unconfirmed) -> Idle:
+    return state if isinstance(state, Idle) else state.idle

@@ -1,4 +1,4 @@
-"""A pod's volumes on the agent's own host, in `pods/KEY` of the state folder."""
+"""A pod's volumes on the agent's own host, in `pods/KEY` of the state directory."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from vknode.contract.context import Context
 from vknode.contract.pod import Container, Mount, Pod, Volume
 from vknode.contract.run import Run
 from vknode.contract.state import RetryLater
-from vknode.runtime.files import make_folders, remove_tree, set_access, write_files
+from vknode.runtime.files import make_directories, remove_tree, set_access, write_files
 
 _WITH_FILES = ("configMap", "secret", "downwardAPI", "projected")
 _MESSAGE_LIMIT = 4096
@@ -27,7 +27,7 @@ _HOST_PATH_TESTS = {
 
 
 class LocalVolumes:
-    """Calls for one pod must not overlap, bar those about messages."""
+    """Calls for one pod must not overlap, except those about termination messages."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -40,23 +40,26 @@ class LocalVolumes:
             raise RetryLater(str(error), reason="FailedMount") from error
 
         def updated(containers: Sequence[Container]) -> list[Container]:
-            return [container if each.name == container.name else each for each in containers]
+            return [container if old.name == container.name else old for old in containers]
 
         return replace(
             pod, init_containers=updated(pod.init_containers), containers=updated(pod.containers)
         )
 
+    async def create(self, whole: Run) -> None:
+        await run_sync(lambda: make_directories(self._directory(whole), 0o700))
+
     async def update(self, whole: Run, pod: Pod) -> None:
-        await run_sync(self._write, self._folder(whole), pod)
+        await run_sync(self._write, self._directory(whole), pod)
 
     async def remove(self, whole: Run) -> None:
-        if not await run_sync(remove_tree, folder := self._folder(whole)):
-            # A container wrote as another user. Out of the way, it is no orphan to sweep again.
-            left = await anyio.Path(folder).rename(self._context.state_dir / f"left-{whole.key}")
+        if not await run_sync(remove_tree, directory := self._directory(whole)):
+            # A container wrote files as another user. Move them, or each sweep would find them.
+            left = await anyio.Path(directory).rename(self._context.state_dir / f"left-{whole.key}")
             self._context.log.warning("volumes.left_behind", path=str(left))
 
     async def keys(self) -> list[str]:
-        """Of the pods that have a folder."""
+        """Of the pods that have a directory."""
         return await run_sync(os.listdir, self._root())
 
     async def message(self, run: Run) -> bytes:
@@ -75,17 +78,17 @@ class LocalVolumes:
         (root := self._context.state_dir / "pods").mkdir(mode=0o700, exist_ok=True)
         return root
 
-    def _folder(self, run: Run) -> Path:
+    def _directory(self, run: Run) -> Path:
         return self._root() / run.pod_key
 
     def _message_file(self, run: Run) -> Path:
-        return self._folder(run) / f"{run.key}.message"
+        return self._directory(run) / f"{run.key}.message"
 
-    def _write(self, folder: Path, pod: Pod) -> None:
-        make_folders(folder / "volumes", 0o700)
+    def _write(self, directory: Path, pod: Pod) -> None:
+        make_directories(directory / "volumes", 0o700)
         group = pod.manifest["spec"].get("securityContext", {}).get("fsGroup")
         for name, volume in pod.volumes.items():
-            path = folder / "volumes" / name
+            path = directory / "volumes" / name
             if volume.kind in _WITH_FILES:
                 write_files(path, volume.files, group)
             elif volume.kind == "emptyDir" and not path.exists():
@@ -93,9 +96,9 @@ class LocalVolumes:
                 set_access(path, 0o777, group)
 
     def _mount(self, whole: Run, pod: Pod, run: Run) -> Container:
-        folder, container = self._folder(whole), pod.container(run.container)
-        self._write(folder, pod)
-        mounts = [_sourced(each, pod.volumes[each.volume], folder) for each in container.mounts]
+        directory, container = self._directory(whole), pod.container(run.container)
+        self._write(directory, pod)
+        mounts = [_sourced(m, pod.volumes[m.volume], directory) for m in container.mounts]
         if path := container.manifest.get("terminationMessagePath"):
             (file := self._message_file(run)).touch()
             file.chmod(0o666)
@@ -107,18 +110,18 @@ class LocalVolumes:
         return replace(container, mounts=mounts)
 
 
-def _sourced(mount: Mount, volume: Volume, folder: Path) -> Mount:
-    root = _host_path(volume) if volume.kind == "hostPath" else folder / "volumes" / mount.volume
+def _sourced(mount: Mount, volume: Volume, directory: Path) -> Mount:
+    root = _host_path(volume) if volume.kind == "hostPath" else directory / "volumes" / mount.volume
     source, fixed = root / mount.sub_path, volume.kind in _WITH_FILES
     real = Path(os.path.realpath(source))
     if ".." in Path(mount.sub_path).parts or not real.is_relative_to(root.resolve()):
         raise ValueError(f"the subPath {mount.sub_path!r} leads out of volume {mount.volume}")
     if volume.kind == "emptyDir" and real != root.resolve() / mount.sub_path:
         raise ValueError(f"the subPath {mount.sub_path!r} of volume {mount.volume} follows a link")
-    if not real.exists():  # an empty folder, as on a kubelet
-        source = real = folder / "nothing" if fixed else real
-        make_folders(real, root.stat().st_mode & 0o7777)
-    # Our own links lead to the current files. A workload's could be changed at any time.
+    if not real.exists():  # an empty directory, as on a kubelet
+        source = real = directory / "nothing" if fixed else real
+        make_directories(real, root.stat().st_mode & 0o7777)
+    # Keep our own links, which follow updates. Resolve a workload's, which it could redirect.
     return replace(mount, local_path=source if fixed else real, read_only=mount.read_only or fixed)
 
 
@@ -128,7 +131,7 @@ def _make_mount_points(outer: Mount, mounts: list[Mount]) -> None:
         path = Path(os.path.normpath(inner.path))
         if outer.local_path and inner.local_path and path.is_relative_to(outer.path):
             point = outer.local_path / path.relative_to(outer.path)
-            make_folders(point if inner.local_path.is_dir() else point.parent, 0o755)
+            make_directories(point if inner.local_path.is_dir() else point.parent, 0o755)
             if not point.exists():
                 point.touch()
 
@@ -138,7 +141,7 @@ def _host_path(volume: Volume) -> Path:
     if kind == "FileOrCreate" and not path.exists():
         path.touch(0o644)
     elif kind in ("", "DirectoryOrCreate"):
-        make_folders(path, 0o755)
+        make_directories(path, 0o755)
     if kind and not _HOST_PATH_TESTS[kind.removesuffix("OrCreate")](path):
         raise ValueError(f"the hostPath {path} is not of type {kind}")
     return path

@@ -11,11 +11,12 @@ import anyio
 import structlog
 
 from vknode import clock
+from vknode.contract.answers import checked
 from vknode.contract.context import Context
 from vknode.contract.pod import Pod
 from vknode.contract.provider import BaseProvider
 from vknode.contract.run import Run, container_key, pod_stem
-from vknode.contract.state import Ended, Gone, RetryLater, Running, State, checked
+from vknode.contract.state import Ended, Gone, RetryLater, Running, State
 from vknode.errors import explain, ungrouped
 from vknode.kube.objects import Object
 from vknode.pods.resolve.inputs import plain_pod
@@ -52,7 +53,7 @@ class Rig:
     provider: BaseProvider
 
     def __init__(
-        self, cls: type[BaseProvider], config: Object, folder: Path, timeout: float
+        self, cls: type[BaseProvider], config: Object, directory: Path, timeout: float
     ) -> None:
         self._cls, self._timeout = check_provider(cls), timeout
         self._subjects: list[Subject] = []
@@ -66,7 +67,7 @@ class Rig:
             changed=lambda key: None,
             node_changed=lambda name: None,
             _event=lambda *_: None,
-            _state_dir=lambda: folder,
+            _state_dir=lambda: directory,
         )
 
     @asynccontextmanager
@@ -104,11 +105,11 @@ class Rig:
             return await method(*arguments)
 
     async def poll(
-        self, check: Callable[[], Awaitable[object]], complaint: Callable[[], str]
+        self, check: Callable[[], Awaitable[object]], problem: Callable[[], str]
     ) -> None:
         give_up = anyio.current_time() + self._timeout
         while not await check():
-            assert anyio.current_time() < give_up, f"{complaint()} (after {self._timeout:g}s)"
+            assert anyio.current_time() < give_up, f"{problem()} (after {self._timeout:g}s)"
             await anyio.sleep(0.1)
 
     def subject(self, manifest: Object) -> Subject:
@@ -152,11 +153,11 @@ class Rig:
             seen[:] = [await self.observe(subject)]
             return isinstance(seen[0], (*kinds, Ended))
 
-        def complaint() -> str:
+        def problem() -> str:
             return f"{rule}, but observe gives {seen[0] or 'nothing for it'}"
 
-        await self.poll(reached, complaint)
-        assert isinstance(seen[0], kinds), complaint()
+        await self.poll(reached, problem)
+        assert isinstance(seen[0], kinds), problem()
         return seen[0]
 
     async def launch(self, manifest: Object) -> Subject:
@@ -195,10 +196,14 @@ def demanding(rule: str) -> Iterator[None]:
 
 def _noted(subject: Subject, answer: object) -> State:
     """The run gets its handle, and its pod the status that vknode would publish."""
-    if not isinstance(state := checked(answer), Gone):
+    problems: list[str] = []
+    if not (state := checked(answer, problems.append)) or problems:
+        raise TypeError("; ".join(problems))
+    if not isinstance(state, Gone):
         subject.run = replace(subject.run, handle=state.handle or subject.run.handle)
         if manifest := dict(subject.run.manifest or {}):
-            view = StatusContext(NODE, timestamp(clock.now()), 0)
-            manifest["status"] = pod_status(manifest, state, None, view, ["127.0.0.1"])
+            context = StatusContext(NODE, timestamp(clock.now()), 0)
+            status = pod_status(manifest, state, None, context, ["127.0.0.1"])
+            manifest["status"] = {key: value for key, value in status.items() if value}
             subject.run = replace(subject.run, manifest=manifest)
     return state

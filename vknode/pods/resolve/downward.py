@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from vknode.contract.pod import containers_of
 from vknode.kube.objects import Object
 from vknode.pods.resolve.sources import Unresolvable
 from vknode.values import parse_quantity
@@ -44,9 +45,7 @@ class Downward:
 
     def _resource(self, selector: Object, container: str) -> str:
         spec, name = self.pod["spec"], selector.get("containerName") or container
-        containers = {
-            each["name"]: each for each in spec["containers"] + spec.get("initContainers", [])
-        }
+        containers = {entry["name"]: entry for entry in containers_of(self.pod)}
         if name not in containers:
             raise Unresolvable(f"a resourceFieldRef names the unknown container {name!r}")
         bound, _, resource = selector["resource"].partition(".")

@@ -1,13 +1,14 @@
 """Building a `Pod` from its manifest and from what has been gathered for it. No I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from vknode.contract.pod import Container, Mount, Pod
+from vknode.contract.pod import Container, Mount, Pod, containers_of
 from vknode.kube.objects import Object
 from vknode.pods.resolve import env, pull, volumes
 from vknode.pods.resolve.downward import Downward
-from vknode.pods.resolve.sources import Contents
+from vknode.pods.resolve.sources import Contents, Unresolvable
 from vknode.pods.resolve.tokens import TokenSpec
 from vknode.values import parse_quantity
 
@@ -15,29 +16,31 @@ from vknode.values import parse_quantity
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Inputs:
     contents: Contents
+    env_contents: Contents
     tokens: Mapping[TokenSpec, str]
     services: Mapping[str, str]
     downward: Downward
     volumes: list[Object]
     with_files: bool
+    required: Collection[str]
+    """The containers whose variables must resolve. Any other has none if they do not."""
 
     def build(self, addresses: Sequence[str] = ()) -> Pod:
         downward = replace(self.downward, pod_addresses=addresses)
         manifest = downward.pod
         metadata, spec = manifest["metadata"], manifest["spec"]
+        container = partial(self._container, downward, len(containers_of(manifest)))
         return Pod(
             namespace=metadata["namespace"],
             name=metadata["name"],
             uid=metadata["uid"],
-            init_containers=tuple(
-                self._container(each, downward) for each in spec.get("initContainers", ())
-            ),
-            containers=tuple(self._container(each, downward) for each in spec["containers"]),
+            init_containers=tuple(map(container, spec.get("initContainers", ()))),
+            containers=tuple(map(container, spec["containers"])),
             volumes={
-                each["name"]: volumes.with_files(each, self.contents, self.tokens, downward)
+                volume["name"]: volumes.with_files(volume, self.contents, self.tokens, downward)
                 if self.with_files
-                else volumes.without_files(each)
-                for each in self.volumes
+                else volumes.without_files(volume)
+                for volume in self.volumes
             },
             pull_credentials=tuple(
                 pull.pull_credentials(manifest, self.contents) if self.with_files else ()
@@ -48,25 +51,36 @@ class Inputs:
             _place=self.build,
         )
 
-    def _container(self, spec: Object, downward: Downward) -> Container:
-        variables = env.environment(spec, self.services, self.contents, downward)
-        names, resources = {each["name"] for each in self.volumes}, spec.get("resources", {})
+    def _container(self, downward: Downward, count: int, spec: Object) -> Container:
+        budget = env.Budget(env.POD_LIMIT // count)
+        try:
+            variables = env.environment(spec, self.services, self.env_contents, downward, budget)
+            return self._with_variables(spec, variables, budget)
+        except Unresolvable:
+            if spec["name"] in self.required:
+                raise
+            return self._with_variables(spec, {}, None)
+
+    def _with_variables(
+        self, spec: Object, variables: dict[str, str], budget: env.Budget | None
+    ) -> Container:
+        expand = partial(env.expand, variables=variables, budget=budget)
+        names, resources = {volume["name"] for volume in self.volumes}, spec.get("resources", {})
         return Container(
             name=spec["name"],
             image=spec["image"],
-            command=tuple(env.expand(word, variables) for word in spec.get("command", ())),
-            args=tuple(env.expand(word, variables) for word in spec.get("args", ())),
+            command=tuple(map(expand, spec.get("command", ()))),
+            args=tuple(map(expand, spec.get("args", ()))),
             env=variables,
             mounts=tuple(
                 Mount(
-                    volume=each["name"],
-                    path=each["mountPath"],
-                    sub_path=each.get("subPath")
-                    or env.expand(each.get("subPathExpr", ""), variables),
-                    read_only=each.get("readOnly", False),
+                    volume=mount["name"],
+                    path=mount["mountPath"],
+                    sub_path=mount.get("subPath") or expand(mount.get("subPathExpr", "")),
+                    read_only=mount.get("readOnly", False),
                 )
-                for each in spec.get("volumeMounts", ())
-                if each["name"] in names
+                for mount in spec.get("volumeMounts", ())
+                if mount["name"] in names
             ),
             requests=_amounts(resources.get("requests", {})),
             limits=_amounts(resources.get("limits", {})),
@@ -78,7 +92,14 @@ def plain_pod(manifest: Object) -> Pod:
     """For a manifest that refers to no other object and mounts nothing."""
     downward, nothing = Downward(manifest, {}, ()), Contents({}, {})
     return Inputs(
-        contents=nothing, tokens={}, services={}, downward=downward, volumes=[], with_files=False
+        contents=nothing,
+        env_contents=nothing,
+        tokens={},
+        services={},
+        downward=downward,
+        volumes=[],
+        with_files=False,
+        required=(),
     ).build()
 
 

@@ -15,7 +15,7 @@ log = structlog.get_logger()
 
 def references(pod: Object) -> list[Reference]:
     secrets = pod["spec"].get("imagePullSecrets", ())
-    return [Reference("secret", each.get("name", "")) for each in secrets]
+    return [Reference("secret", secret.get("name", "")) for secret in secrets]
 
 
 def pull_credentials(pod: Object, contents: Contents) -> Iterator[PullCredential]:

@@ -1,14 +1,19 @@
-"""Gathering what a pod refers to, and knowing when to look at it again."""
+"""Gathering what a pod refers to, and knowing when to look at it again.
+
+Volumes belong to the pod, and must all resolve. Variables belong to a container, and must resolve
+only when it starts. For a whole-pod provider, every container starts with the pod.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import anyio
 
-from vknode.contract.pod import Pod
-from vknode.contract.provider import Provider
+from vknode.contract.pod import Pod, containers_of
 from vknode.kube.connection import Connection
+from vknode.kube.errors import ApiError
 from vknode.kube.objects import Object
 from vknode.pods.resolve import env, pull, volumes
 from vknode.pods.resolve.downward import Downward
@@ -16,6 +21,10 @@ from vknode.pods.resolve.inputs import Inputs
 from vknode.pods.resolve.services import ServiceLinks
 from vknode.pods.resolve.sources import Contents, Data, Reference, Sources
 from vknode.pods.resolve.tokens import Token, TokenSpec, fresh_token
+from vknode.provider_client import ProviderClient
+
+_FRESH = 1  # starts within so many seconds share one read of an object
+_AUTHORIZER_LAG = 1.5  # a node may read a pod's Secrets only a moment after the pod is bound to it
 
 
 @dataclass(slots=True)
@@ -24,61 +33,112 @@ class Needs:
 
     born: float = field(default_factory=anyio.current_time)
     not_before: float = field(default_factory=anyio.current_time)
-    due: float = 0
+    refresh_at: float = 0
     services: int | None = None
     """The version of the Services that it was given, if it needs nothing else that can change."""
     last_seen: dict[Reference, Data] = field(default_factory=dict)
     tokens: dict[TokenSpec, Token] = field(default_factory=dict)
 
-    def refresh(self) -> None:
-        """Have the next resolve read its objects anew."""
-        self.not_before, self.due = anyio.current_time(), 0
-
 
 class Resolver:
-    def __init__(self, connection: Connection, provider: Provider, hosts: Sequence[str]) -> None:
+    """Its methods raise Unresolvable or ApiError."""
+
+    def __init__(
+        self, connection: Connection, provider: ProviderClient, hosts: Sequence[str]
+    ) -> None:
         self._client = connection.requests
         self._sources = Sources(connection.requests)
         self._links = ServiceLinks(connection.watches)
         self._provider = provider
         self._hosts = hosts
         self.services = self._links.informer
-        self.forget_unused = self._sources.forget_unused
 
-    def expire(self, needs: Needs) -> None:
-        if needs.services != self._links.version:
-            needs.refresh()
+    def expire(self, pods: Iterable[Needs]) -> None:
+        """Have the objects that these pods refer to read anew."""
+        self._sources.forget_unused()
+        for needs in pods:
+            if needs.services != self._links.version:
+                needs.not_before, needs.refresh_at = anyio.current_time(), 0
 
-    async def resolve(self, manifest: Object, node: Object, needs: Needs) -> Pod:
-        """Raises Unresolvable or ApiError."""
-        spec, provider, asked = manifest["spec"], self._provider, needs.not_before
-        kinds = provider.volume_kinds
-        mounted = [each for each in spec.get("volumes", ()) if volumes.mountable(each, kinds)]
-        containers = spec.get("initContainers", []) + spec["containers"]
-        wanted = [reference for each in containers for reference in env.references(each)]
-        if provider.needs_files:
-            wanted += [reference for each in mounted for reference in volumes.references(each)]
-            wanted += pull.references(manifest)
-            for token in {token for each in mounted for token in volumes.token_specs(each)}:
-                held = needs.tokens.get(token)
-                needs.tokens[token] = await fresh_token(self._client, manifest, token, held)
-        namespace = manifest["metadata"]["namespace"]
-        objects = {each: await self._sources.read(namespace, each, asked) for each in wanted}
+    async def for_pod(self, manifest: Object, node: Object, needs: Needs, *, starting: bool) -> Pod:
+        required = [] if self._provider.runtime else [c["name"] for c in containers_of(manifest)]
+        not_before = needs.not_before
+        inputs = await self._gather(manifest, node, needs, required, starting=starting)
+        pod = self._build(inputs, needs, ())
+        needs.services = None if inputs.contents.objects else self._links.version
+        if needs.not_before == not_before:  # else it has expired again meanwhile
+            needs.refresh_at = min((t.refresh_at for t in needs.tokens.values()), default=math.inf)
+        return pod
 
-        inputs = Inputs(
+    async def for_container(
+        self, manifest: Object, node: Object, needs: Needs, name: str, addresses: Sequence[str]
+    ) -> Pod:
+        inputs = await self._gather(manifest, node, needs, [name], starting=True)
+        return self._build(inputs, needs, addresses)
+
+    async def _gather(
+        self,
+        manifest: Object,
+        node: Object,
+        needs: Needs,
+        required: Collection[str],
+        *,
+        starting: bool,
+    ) -> Inputs:
+        declared = self._provider.declared
+        specs = manifest["spec"].get("volumes", ())
+        mounted = [volume for volume in specs if volumes.mountable(volume, declared.volume_kinds)]
+        not_before = max(needs.not_before, anyio.current_time() - _FRESH if starting else 0)
+        objects = None
+        while objects is None:
+            try:
+                objects = await self._read(manifest, mounted, needs, required, not_before)
+            except ApiError as error:
+                if error.code != 403 or anyio.current_time() > needs.born + _AUTHORIZER_LAG:
+                    raise
+                await anyio.sleep(0.1)
+        return Inputs(
             contents=Contents(objects, needs.last_seen),
+            env_contents=Contents(objects, {} if starting else needs.last_seen),
             tokens={spec: token.text for spec, token in needs.tokens.items()},
             services=self._links.of(manifest),
             downward=Downward(manifest, node["status"].get("allocatable", {}), self._hosts),
             volumes=mounted,
-            with_files=provider.needs_files,
+            with_files=declared.needs_files,
+            required=required,
         )
-        pod = inputs.build()
-        needs.services = None if wanted else self._links.version
-        for each, data in objects.items():
+
+    async def _read(
+        self,
+        pod: Object,
+        mounted: list[Object],
+        needs: Needs,
+        required: Collection[str],
+        not_before: float,
+    ) -> dict[Reference, Data | None]:
+        needed: list[Reference] = []
+        others: list[Reference] = []
+        for spec in containers_of(pod):
+            (needed if spec["name"] in required else others).extend(env.references(spec))
+        if self._provider.declared.needs_files:
+            needed += [reference for volume in mounted for reference in volumes.references(volume)]
+            needed += pull.references(pod)
+            for token in {token for volume in mounted for token in volumes.token_specs(volume)}:
+                old = needs.tokens.get(token)
+                needs.tokens[token] = await fresh_token(self._client, pod, token, old)
+        namespace = pod["metadata"]["namespace"]
+        objects = {ref: await self._sources.read(namespace, ref, not_before) for ref in needed}
+        for reference in set(others) - objects.keys():
+            with suppress(ApiError):
+                objects[reference] = await self._sources.read(
+                    namespace, reference, needs.not_before
+                )
+        return objects
+
+    def _build(self, inputs: Inputs, needs: Needs, addresses: Sequence[str]) -> Pod:
+        pod = inputs.build(addresses)
+        for reference, data in inputs.contents.objects.items():
             if data is not None:
-                old = needs.last_seen.get(each, {})
-                needs.last_seen[each] = data if old.keys() <= data.keys() else old | data
-        if needs.not_before == asked:
-            needs.due = min((token.refresh_at for token in needs.tokens.values()), default=math.inf)
+                old = needs.last_seen.get(reference, {})
+                needs.last_seen[reference] = data if old.keys() <= data.keys() else old | data
         return pod

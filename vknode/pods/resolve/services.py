@@ -30,7 +30,7 @@ class ServiceLinks:
 
 
 def service_variables(service: Object) -> dict[str, str]:
-    name, address = _shouted(service["metadata"]["name"]), service["spec"]["clusterIP"]
+    name, address = _variable_name(service["metadata"]["name"]), service["spec"]["clusterIP"]
     host = f"[{address}]" if ":" in address else address
     variables = {f"{name}_SERVICE_HOST": address}
     for port in service["spec"].get("ports", ()):
@@ -39,7 +39,7 @@ def service_variables(service: Object) -> dict[str, str]:
         variables.setdefault(f"{name}_SERVICE_PORT", number)
         variables.setdefault(f"{name}_PORT", url)
         if "name" in port:
-            variables[f"{name}_SERVICE_PORT_{_shouted(port['name'])}"] = number
+            variables[f"{name}_SERVICE_PORT_{_variable_name(port['name'])}"] = number
         variables |= {
             prefix: url,
             f"{prefix}_PROTO": protocol.lower(),
@@ -49,5 +49,5 @@ def service_variables(service: Object) -> dict[str, str]:
     return variables
 
 
-def _shouted(name: str) -> str:
+def _variable_name(name: str) -> str:
     return name.upper().replace("-", "_")

@@ -8,6 +8,7 @@ from urllib.parse import quote
 import anyio
 
 from vknode.kube.client import Client
+from vknode.kube.errors import ApiError
 from vknode.kube.objects import Object
 
 
@@ -35,10 +36,12 @@ class Contents:
     """Stands in for a required object or key that has been deleted since the pod got it."""
 
     def of_kind(self, kind: str) -> dict[str, Data]:
-        found = ((each, data) for each, data in self.objects.items() if each.kind == kind)
-        return {each.name: data for each, data in found if data is not None}
+        found = ((ref, data) for ref, data in self.objects.items() if ref.kind == kind)
+        return {ref.name: data for ref, data in found if data is not None}
 
     def whole(self, reference: Reference, *, optional: bool) -> Data:
+        if reference not in self.objects:
+            raise Unresolvable(f"{reference} could not be read")
         data = self.objects[reference]
         if data is None and not optional and (data := self.last_seen.get(reference)) is None:
             raise Unresolvable(f"{reference} not found")
@@ -67,14 +70,23 @@ class Sources:
         self._entries: dict[tuple[str, Reference], _Entry] = {}
 
     async def read(self, namespace: str, reference: Reference, not_before: float) -> Data | None:
-        """The object as it was at `not_before` or later. Raises ApiError."""
+        """The object as it was at `not_before` or later. Raises ApiError.
+
+        While the API server is down the last copy is used, so that containers can still restart.
+        """
         entry = self._entries.setdefault((namespace, reference), _Entry())
         entry.used = True
         async with entry.lock:
             if entry.asked_at < not_before:
                 asked_at, name = anyio.current_time(), quote(reference.name, safe="")
                 path = f"/api/v1/namespaces/{namespace}/{reference.kind.lower()}s/{name}"
-                found = await self._client.find(path) if name.strip(".") else None
+                try:
+                    found = await self._client.find(path) if name.strip(".") else None
+                except ApiError as error:
+                    if entry.data is None or 400 <= error.code < 500:
+                        raise
+                    entry.asked_at = anyio.current_time()  # those who wait need not try too
+                    return entry.data
                 data = _data(reference, found) if found else None
                 entry.data, entry.asked_at = entry.data if data == entry.data else data, asked_at
             return entry.data

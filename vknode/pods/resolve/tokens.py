@@ -9,8 +9,9 @@ import structlog
 
 from vknode import clock
 from vknode.kube.client import Client
-from vknode.kube.errors import ApiError
+from vknode.kube.errors import ApiError, NotFound
 from vknode.kube.objects import Object, name_of, uid_of
+from vknode.pods.resolve.sources import Unresolvable
 
 log = structlog.get_logger()
 
@@ -53,6 +54,8 @@ async def fresh_token(client: Client, pod: Object, spec: TokenSpec, old: Token |
     try:
         status = (await client.create(path, {"spec": request}))["status"]
     except ApiError as error:
+        if not old and isinstance(error, NotFound):
+            raise Unresolvable(f'no token for serviceAccount "{account}": {error}') from error
         if not old:
             raise
         log.warning("token.refresh_failed", pod=name_of(pod), error=str(error))

@@ -1,16 +1,18 @@
 """Container statuses, from a provider's facts and from what is already published. No I/O."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
+from vknode.contract.answers import as_text
+from vknode.contract.pod import containers_of
 from vknode.contract.restarts import is_sidecar
 from vknode.contract.state import Ended, Present, Running, Waiting
-from vknode.kube.objects import Object, container_statuses_of
+from vknode.kube.objects import Object, container_statuses_of, phase_of
 from vknode.values import timestamp
 
 _INITIALIZING = Waiting(reason="PodInitializing")
 _UNKNOWN = Ended(message="the container's end was not seen")
-_MESSAGE_LIMIT = 4096
+_OF_THE_POD = "the exit code is that of the whole pod"
 
 
 @dataclass(frozen=True)
@@ -22,80 +24,118 @@ class StatusContext:
 
 
 def container_statuses(
-    pod: Object, state: Present, view: StatusContext
+    pod: Object, report: Present, context: StatusContext
 ) -> tuple[list[Object], list[Object]]:
-    """Of the init containers, and of the others."""
-    held = container_statuses_of(pod)
+    """Of the init containers, and of the others.
 
-    def status(spec: Object, facts: Present, blocked: bool) -> Object:
-        before = held.get(spec["name"], {})
-        if blocked and isinstance(facts, Waiting) and facts.reason == Waiting().reason:
-            facts = _INITIALIZING
-        elif isinstance(state, Ended) and not isinstance(facts, Ended):
-            facts = _UNKNOWN
-        return _status(spec, facts, before, view)
-
+    A container that the report does not mention shares the state of the whole run. An init
+    container cannot once the pod is past it, and is then left out: nobody said how it ended.
+    """
+    published, past_init = container_statuses_of(pod), _is_past_init(pod, report)
+    whole = _attributed(report) if len(containers_of(pod)) > 1 else report
     inits: list[Object] = []
-    blocked = False
-    for spec in pod["spec"].get("initContainers", ()):
-        facts = state.containers.get(spec["name"]) or _assumed(spec, state, held)
-        inits.append(each := status(spec, facts, blocked))
-        if not is_sidecar(spec):
-            each["ready"] = exit_code(each) == 0
-        blocked = blocked or not (each["started"] if is_sidecar(spec) else each["ready"])
-    return inits, [
-        status(spec, state.containers.get(spec["name"], state), blocked)
-        for spec in pod["spec"]["containers"]
-    ]
+    mains: list[Object] = []
+    blocked = False  # whether an earlier init container has yet to let this one begin
+    for spec in containers_of(pod):
+        is_init = all(spec is not main for main in pod["spec"]["containers"])
+        runs_once = is_init and not is_sidecar(spec)
+        current, facts = published.get(spec["name"], {}), report.containers.get(spec["name"])
+        if not facts and runs_once and exit_code(current) == 0:
+            inits.append(current)
+            continue
+        if not facts and runs_once and past_init:
+            continue
+        never_began = blocked and not past_init
+        shown = _shown(facts, whole, current, blocked=blocked, never_began=never_began)
+        status = _status(spec, shown, current, context)
+        if exit_code(status) is None and not is_sidecar(spec) and _is_final(current, pod):
+            status = current
+        if runs_once:
+            status = status | {"ready": exit_code(status) == 0}
+        (inits if is_init else mains).append(status)
+        blocked |= is_init and not status.get("ready" if runs_once else "started")
+    return inits, mains
 
 
 def exit_code(status: Object) -> int | None:
-    terminated = status["state"].get("terminated")
+    terminated = status.get("state", {}).get("terminated")
     return int(terminated["exitCode"]) if terminated else None
 
 
-def _assumed(init: Object, state: Present, held: Object) -> Present:
-    """An init container that the provider does not mention is done if the pod got past it."""
-    was_done = init["name"] in held and exit_code(held[init["name"]]) == 0
-    if not is_sidecar(init) and (was_done or isinstance(state, Running)):
-        return Ended(exit_code=0)
-    return state
+def _is_past_init(pod: Object, report: Present) -> bool:
+    mains = [report.containers.get(spec["name"], report) for spec in pod["spec"]["containers"]]
+    return phase_of(pod) == "Running" or any(
+        isinstance(facts, Running)
+        or (isinstance(facts, Ended) and (facts is not report or facts.exit_code == 0))
+        for facts in mains
+    )
 
 
-def _status(spec: Object, facts: Present, held: Object, view: StatusContext) -> Object:
-    restarts = max(view.restarts + facts.restarts, held.get("restartCount", 0))
-    before, last = held.get("state", {}), held.get("lastState", {})
-    if restarts != held.get("restartCount", 0):
+def _is_final(status: Object, pod: Object) -> bool:
+    """The API forbids a container that may not restart to leave the state `terminated`."""
+    code, policy = exit_code(status), pod["spec"].get("restartPolicy")
+    return code is not None and (policy == "Never" or (policy == "OnFailure" and code == 0))
+
+
+def _attributed(whole: Present) -> Present:
+    """The state of the whole run, saying that its exit code is not any one container's."""
+    if whole.previous and isinstance(previous := _attributed(whole.previous), Ended):
+        whole = replace(whole, previous=previous)
+    if isinstance(whole, Ended) and whole.exit_code is not None:
+        return replace(whole, message="; ".join(filter(None, [_OF_THE_POD, whole.message])))
+    return whole
+
+
+def _shown(
+    facts: Present | None, whole: Present, current: Object, *, blocked: bool, never_began: bool
+) -> Present:
+    if not facts and isinstance(whole, Ended):
+        if never_began:
+            return _INITIALIZING
+        if whole.exit_code and exit_code(current) is not None:
+            return _UNKNOWN  # keeps the end that was reported for this very container
+    facts = facts or whole
+    if isinstance(whole, Ended) and not (isinstance(facts, Ended) or never_began):
+        return _UNKNOWN
+    if blocked and isinstance(facts, Waiting) and facts.reason == Waiting().reason:
+        return _INITIALIZING
+    return facts
+
+
+def _status(spec: Object, facts: Present, current: Object, context: StatusContext) -> Object:
+    restarts = max(context.restarts + facts.restarts, current.get("restartCount", 0))
+    before, last = current.get("state", {}), current.get("lastState", {})
+    if restarts != current.get("restartCount", 0):
         before, last = {}, before if "terminated" in before else last
     if facts.previous:
         earlier = before if isinstance(facts, Waiting) and "waiting" not in before else last
-        last = _terminated(facts.previous, earlier, view)
+        last = _terminated(facts.previous, earlier, context)
 
     if isinstance(facts, Waiting):
-        state = {"waiting": _present(reason=facts.reason, message=_message(facts))}
+        state = {"waiting": _present(reason=facts.reason, message=as_text(facts.message))}
     elif isinstance(facts, Running):
         since = _time(facts.started_at) or before.get("running", {}).get("startedAt")
-        state = {"running": {"startedAt": since or view.now}}
+        state = {"running": {"startedAt": since or context.now}}
     elif facts.exit_code is None and "waiting" in before and last:
         state = last  # stopped during a back-off
     else:
-        state = _terminated(facts, before, view)
+        state = _terminated(facts, before, context)
 
     started = isinstance(facts, Running) and facts.started
     return {
         "name": spec["name"],
-        "image": held["image"] if "running" in before and "running" in state else spec["image"],
+        "image": current["image"] if "running" in before and "running" in state else spec["image"],
         "imageID": "",
         "state": state,
         "lastState": last,
         "started": started,
         "ready": started and isinstance(facts, Running) and facts.ready,
         "restartCount": restarts,
-        **_present(containerID=_identity(facts, view) or held.get("containerID")),
+        **_present(containerID=_identity(facts, context) or current.get("containerID")),
     }
 
 
-def _terminated(facts: Ended, before: Object, view: StatusContext) -> Object:
+def _terminated(facts: Ended, before: Object, context: StatusContext) -> Object:
     if facts.exit_code is None and "terminated" in before:
         return before
     earlier = before.get("terminated") or before.get("running") or {}
@@ -103,20 +143,16 @@ def _terminated(facts: Ended, before: Object, view: StatusContext) -> Object:
     return {
         "terminated": {
             "exitCode": 137 if facts.exit_code is None else facts.exit_code,
-            "reason": facts.reason or default,
+            "reason": facts.reason or facts.failure or default,
             "startedAt": _time(facts.started_at) or earlier.get("startedAt"),
-            "finishedAt": _time(facts.finished_at) or earlier.get("finishedAt") or view.now,
-            **_present(message=_message(facts), containerID=_identity(facts, view)),
+            "finishedAt": _time(facts.finished_at) or earlier.get("finishedAt") or context.now,
+            **_present(message=as_text(facts.message), containerID=_identity(facts, context)),
         }
     }
 
 
-def _message(facts: Waiting | Ended) -> str:
-    return str(facts.message or "")[:_MESSAGE_LIMIT]
-
-
-def _identity(facts: Present, view: StatusContext) -> str:
-    return facts.handle and f"{view.provider}://{facts.handle}"
+def _identity(facts: Present, context: StatusContext) -> str:
+    return facts.handle and f"{context.provider}://{facts.handle}"
 
 
 def _time(moment: datetime | None) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vknode.contract.answers import as_text
 from vknode.contract.restarts import is_sidecar
 from vknode.contract.state import Ended, Present, Waiting
 from vknode.kube.conditions import condition, differs, merged
@@ -19,38 +20,53 @@ class PodFailure:
 
 
 def succeeded(pod: Object, ended: Ended) -> bool:
-    facts = (ended.containers.get(each["name"], ended) for each in pod["spec"]["containers"])
-    return all(isinstance(each, Ended) and each.exit_code == 0 for each in facts)
+    ends = (ended.containers.get(spec["name"], ended) for spec in pod["spec"]["containers"])
+    return all(isinstance(end, Ended) and end.exit_code == 0 for end in ends)
+
+
+def failure_of(ended: Ended) -> PodFailure | None:
+    if ended.preempted:
+        return PodFailure("Preempted", ended.message or "the provider took the pod away")
+    if ended.failure:
+        return PodFailure(ended.failure, ended.message or "the provider failed the pod")
+    return None
+
+
+def between_attempts(ended: Ended) -> Waiting:
+    """What a pod shows when its run has ended and another will follow."""
+    ends = {name: end for name, end in ended.containers.items() if isinstance(end, Ended)}
+    return Waiting(previous=ended, containers={n: Waiting(previous=e) for n, e in ends.items()})
 
 
 def pod_status(
     pod: Object,
     state: Present,
-    verdict: PodFailure | None,
-    view: StatusContext,
+    failure: PodFailure | None,
+    context: StatusContext,
     hosts: Sequence[str],
 ) -> Object:
     """Our fields of the status. An Ended state is the pod's end: nothing will restart."""
-    inits, mains = container_statuses(pod, state, view)
-    specs = pod["spec"].get("initContainers", ())
-    sidecars = [each for spec, each in zip(specs, inits, strict=True) if is_sidecar(spec)]
-    has_run = [each for each in mains if "waiting" not in each["state"] or each["lastState"]]
+    inits, mains = container_statuses(pod, state, context)
+    names = {spec["name"] for spec in pod["spec"].get("initContainers", ()) if is_sidecar(spec)}
+    sidecars = [init for init in inits if init["name"] in names]
+    has_run = [main for main in mains if "waiting" not in main["state"] or main["lastState"]]
     began = phase_of(pod) == "Running" or (has_run and not isinstance(state, Ended))
     incomplete = [
-        each["name"]
-        for each in inits
-        if not (began or exit_code(each) == 0 or (each in sidecars and each["started"]))
+        init["name"]
+        for init in inits
+        if not (began or exit_code(init) == 0 or (init in sidecars and init["started"]))
     ]
 
     if isinstance(state, Ended):
-        won = not verdict and all(exit_code(each) == 0 for each in mains)
+        all_zero = all(exit_code(main) == 0 for main in mains)
+        won = all_zero and not failure and (state.exit_code is None or succeeded(pod, state))
         phase, incomplete = ("Succeeded", []) if won else ("Failed", incomplete)
     else:
         phase = "Running" if phase_of(pod) == "Running" or has_run == mains else "Pending"
 
     addresses = state.addresses or (hosts if pod["spec"].get("hostNetwork") else ())
     placed = bool(addresses) or not isinstance(state, Waiting) or phase == "Running"
-    unready = [each["name"] for each in (*sidecars, *mains) if not each["ready"]]
+    unready = [status["name"] for status in (*sidecars, *mains) if not status["ready"]]
     conditions = [
         condition("PodScheduled", True),
         condition("PodReadyToStartContainers", placed and not isinstance(state, Ended)),
@@ -62,28 +78,28 @@ def pod_status(
     return {
         "phase": phase,
         "conditions": conditions,
-        "startTime": pod["status"].get("startTime") or view.now,
+        "startTime": pod["status"].get("startTime") or context.now,
         "containerStatuses": mains,
-        **({"initContainerStatuses": inits} if inits else {}),
-        **({"reason": verdict.reason, "message": verdict.message} if verdict else {}),
+        "initContainerStatuses": inits or None,
+        **({"reason": failure.reason, "message": as_text(failure.message)} if failure else {}),
         **_addresses("host", hosts),
         **_addresses("pod", addresses),
     }
 
 
-def status_patch(pod: Object, wanted: Object, now: str) -> Object | None:
+def status_patch(pod: Object, desired: Object, now: str) -> Object | None:
     """The strategic merge for what differs, or None."""
-    held, conditions = pod["status"], conditions_of(pod)
+    current, conditions = pod["status"], conditions_of(pod)
     generation = pod["metadata"].get("generation")
     # A server without the feature drops this field, so its absence is no reason to write.
-    behind = held.get("observedGeneration", generation) != generation
-    patch = {k: v for k, v in wanted.items() if k != "conditions" and held.get(k) != v}
+    behind = current.get("observedGeneration", generation) != generation
+    patch = {k: v for k, v in desired.items() if k != "conditions" and current.get(k) != v}
     for key in patch.keys() & {"podIPs", "hostIPs"}:
         patch[key] = [*patch[key], {"$patch": "replace"}]
     if changed := [
-        merged(each, conditions.get(each["type"], {}), now) | {"observedGeneration": generation}
-        for each in wanted["conditions"]
-        if behind or differs(each, conditions.get(each["type"], {}))
+        merged(entry, conditions.get(entry["type"], {}), now) | {"observedGeneration": generation}
+        for entry in desired["conditions"]
+        if behind or differs(entry, conditions.get(entry["type"], {}))
     ]:
         patch["conditions"] = changed
     return patch | {"observedGeneration": generation} if patch else None
@@ -94,9 +110,9 @@ def _readiness(pod: Object, phase: str, unready: list[str]) -> list[Object]:
         containers = condition("ContainersReady", False, reason)
     else:
         containers = _unless("ContainersReady", "ContainersNotReady", "unready", unready)
-    held = conditions_of(pod)
+    current = conditions_of(pod)
     gates = [gate["conditionType"] for gate in pod["spec"].get("readinessGates", ())]
-    closed = [gate for gate in gates if held.get(gate, {}).get("status") != "True"]
+    closed = [gate for gate in gates if current.get(gate, {}).get("status") != "True"]
     if closed and containers["status"] == "True":
         message = f"readiness gates that are not True: [{' '.join(closed)}]"
         return [containers, condition("Ready", False, "ReadinessGatesNotReady", message)]
@@ -113,4 +129,4 @@ def _unless(kind: str, reason: str, adjective: str, names: list[str]) -> Object:
 def _addresses(kind: str, addresses: Sequence[str]) -> Object:
     if not addresses:
         return {}
-    return {f"{kind}IP": addresses[0], f"{kind}IPs": [{"ip": each} for each in addresses]}
+    return {f"{kind}IP": addresses[0], f"{kind}IPs": [{"ip": ip} for ip in addresses]}

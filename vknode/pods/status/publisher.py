@@ -1,28 +1,40 @@
 """Showing what is known about a pod: its status, its Events and the log."""
 
+import re
 from collections.abc import Sequence
 
 import structlog
 
 from vknode import clock
-from vknode.contract.state import Present, Waiting
+from vknode.contract.run import RUN_CONDITION
+from vknode.contract.state import Blocked, Present
 from vknode.kube.client import Client
-from vknode.kube.errors import Conflict, Invalid
+from vknode.kube.errors import Invalid
 from vknode.kube.events import Recorder, Subject
 from vknode.kube.informer import Informer
-from vknode.kube.objects import Object, conditions_of, is_terminal, path_of
-from vknode.pods.checkpoint import CONDITION, Checkpoint
+from vknode.kube.objects import (
+    Object,
+    conditions_of,
+    container_statuses_of,
+    full_name_of,
+    is_terminal,
+    path_of,
+)
+from vknode.pods.checkpoint import Checkpoint, Stage
 from vknode.pods.entry import PodEntry
 from vknode.pods.status.containers import StatusContext
-from vknode.pods.status.pod import pod_status, status_patch
+from vknode.pods.status.pod import PodFailure, pod_status, status_patch
 from vknode.values import timestamp
 
 log = structlog.get_logger()
 
-_ROUTINE = (Waiting().reason, "PodInitializing")
+_FAILURE_REASON = re.compile("^(Err|Invalid|Failed)|(Error|BackOff)$")
+_WARNINGS_REMEMBERED = 16
 
 
 class Publisher:
+    """Its writes raise ApiError."""
+
     def __init__(
         self,
         client: Client,
@@ -37,83 +49,83 @@ class Publisher:
         self._provider = provider
         self._hosts = hosts
 
-    async def publish(self, pod: PodEntry, state: Present, *, exclusive: bool = False) -> None:
-        """Write what differs, record included. Raises ApiError.
+    async def publish(
+        self, pod: PodEntry, report: Present, failure: PodFailure | None = None
+    ) -> None:
+        """Write what differs, the checkpoint included."""
+        await self._publish(pod, report, failure, always=False)
 
-        An `exclusive` write fails with Conflict unless the pod is exactly as we last saw it.
-        """
-        if not (manifest := pod.manifest) or not pod.in_api or is_terminal(manifest):
-            return
-        now = timestamp(clock.now())
-        view = StatusContext(self._provider, now, pod.record.restarts)
-        wanted = pod_status(manifest, state, pod.verdict, view, self._hosts)
-        record = []
-        if pod.record != Checkpoint() or CONDITION in conditions_of(manifest):
-            record = [pod.record.condition(pod.key)]
-        wanted["conditions"] += record
-        try:
-            await self._write(pod, manifest, status_patch(manifest, wanted, now), exclusive)
-        except Invalid as error:
-            self.record_warning(pod, "StatusRefused", f"the provider's state was refused: {error}")
-            essentials = {"conditions": record}
-            if is_terminal({"status": wanted}):
-                essentials["phase"] = wanted["phase"]
-            await self._write(pod, manifest, status_patch(manifest, essentials, now), exclusive)
+    async def record(self, pod: PodEntry, report: Present) -> None:
+        """Write even if nothing seems to differ, so that the server vouches for our view."""
+        await self._publish(pod, report, None, always=True)
 
     async def delete(self, pod: PodEntry) -> None:
-        assert pod.manifest
-        await self._client.delete(path_of(pod.manifest), pod.id)
+        if pod.in_api:
+            await self._client.delete(path_of(pod.manifest), pod.uid)
 
     def record_warning(self, pod: PodEntry, reason: str, message: str) -> None:
-        """A warning, unless it is the same as the last one."""
-        if message != pod.complaint:
-            pod.complaint = message
+        """A Warning about something that lasts, unless it has been shown."""
+        if (reason, message) not in pod.warnings:
+            if len(pod.warnings) == _WARNINGS_REMEMBERED:
+                pod.warnings.clear()
+            pod.warnings.add((reason, message))
             self.event(pod, reason, message, warning=True)
 
     def event(self, pod: PodEntry, reason: str, message: str, *, warning: bool = False) -> None:
-        name = pod.key
-        if pod.manifest:
-            metadata = pod.manifest["metadata"]
-            name = f"{metadata['namespace']}/{metadata['name']}"
-            subject = Subject("Pod", metadata["namespace"], metadata["name"], pod.id, pod.node)
-            self._recorder.record(subject, reason, message, warning=warning)
-        report = log.warning if warning else log.debug
-        report("pod.event", pod=name, reason=reason, message=message)
+        metadata = pod.manifest["metadata"]
+        subject = Subject("Pod", metadata["namespace"], metadata["name"], pod.uid, pod.node)
+        self._recorder.record(subject, reason, message, warning=warning)
+        say = log.warning if warning else log.debug
+        say("pod.event", pod=full_name_of(pod.manifest), reason=reason, message=message)
 
-    async def _write(
-        self, pod: PodEntry, manifest: Object, patch: Object | None, exclusive: bool
+    async def _publish(
+        self, pod: PodEntry, report: Present, failure: PodFailure | None, *, always: bool
     ) -> None:
-        if not patch:
+        manifest, checkpoint, now = pod.manifest, pod.state.checkpoint, timestamp(clock.now())
+        if not pod.in_api or is_terminal(manifest):
             return
-        metadata = {"uid": pod.id}
-        if exclusive:
+        context = StatusContext(self._provider, now, checkpoint.restarts)
+        desired = pod_status(manifest, report, failure, context, self._hosts)
+        essentials: Object = {"conditions": []}
+        if checkpoint != Checkpoint() or RUN_CONDITION in conditions_of(manifest):
+            essentials["conditions"].append(checkpoint.condition(pod.key))
+        desired["conditions"] += essentials["conditions"]
+        metadata = {"uid": pod.uid}
+        if checkpoint.stage is not Stage.STARTED:  # so that no other agent's record is overwritten
             metadata["resourceVersion"] = manifest["metadata"]["resourceVersion"]
-        written, pod.written = pod.written, True
-        try:
-            answer = await self._client.patch(
-                f"{path_of(manifest)}/status", {"metadata": metadata, "status": patch}
-            )
-        except Conflict:
-            pod.written = written
-            raise
-        self._informer.wrote(answer)
-        self._announce(pod, manifest["status"], patch)
 
-    def _announce(self, pod: PodEntry, before: Object, patch: Object) -> None:
+        async def write(status: Object) -> None:
+            if (patch := status_patch(manifest, status, now)) or always:
+                body = {"metadata": metadata, "status": patch or {}}
+                self._informer.wrote(await self._client.patch(f"{path_of(manifest)}/status", body))
+                self._announce(pod, manifest, patch or {}, report)
+
+        try:
+            await write(desired)
+        except Invalid as error:  # by an admission policy, say. The pod must still be able to end
+            self.record_warning(pod, "StatusRefused", f"the pod's status was refused: {error}")
+            if is_terminal({"status": desired}):
+                essentials["phase"] = desired["phase"]
+            await write(essentials)
+
+    def _announce(self, pod: PodEntry, before: Object, patch: Object, report: Present) -> None:
         """Events follow from changes of the status, so a restart of the agent repeats none."""
         if patch.get("reason"):
             self.event(pod, patch["reason"], patch.get("message", ""), warning=True)
-        obstacles = {}
-        for key in ("initContainerStatuses", "containerStatuses"):
-            held = {each["name"]: each["state"] for each in before.get(key, ())}
-            for each in patch.get(key, ()):
-                name, state = each["name"], each["state"]
-                if state == held.get(name):
-                    continue
-                if "running" in state:
-                    self.event(pod, "Started", f"Started container {name}")
-                elif "waiting" in state and state["waiting"].get("reason") not in _ROUTINE:
-                    obstacles[state["waiting"].get("reason", "")] = state["waiting"].get("message")
-        for reason, message in obstacles.items():
-            if message:
-                self.event(pod, reason, message, warning=True)
+        changes = {key: value for key, value in patch.items() if value}
+        earlier, waits = container_statuses_of(before), {}
+        for name, status in container_statuses_of({"status": changes}).items():
+            if (state := status["state"]) == earlier.get(name, {}).get("state"):
+                continue
+            if "running" in state:
+                self.event(pod, "Started", f"Started container {name}")
+            elif message := state.get("waiting", {}).get("message"):
+                reason, facts = (
+                    state["waiting"].get("reason", ""),
+                    report.containers.get(name, report),
+                )
+                waits[reason, message] = isinstance(facts, Blocked) or _FAILURE_REASON.search(
+                    reason
+                )
+        for (reason, message), is_failure in waits.items():
+            self.event(pod, reason, message, warning=bool(is_failure))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
+from vknode.contract.published import ended_from
 from vknode.contract.state import Ended, Present, Running, Waiting
 from vknode.kube.objects import (
     Object,
@@ -13,7 +14,6 @@ from vknode.kube.objects import (
     is_terminal,
     phase_of,
 )
-from vknode.runtime.state import ended_from
 
 _OVERDUE = timedelta(seconds=30)
 

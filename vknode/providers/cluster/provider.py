@@ -42,6 +42,8 @@ class ClusterProvider(Provider):
         "secret",
     )
     runs_init_containers = True
+    runs_probes = True
+    repeats_stop = False
     single_node = True
     poll_interval = 60  # every change comes with a hint
 

@@ -22,7 +22,7 @@ from vknode.runtime.base import ContainerRuntime
 
 
 @dataclass(slots=True)
-class _Pretence:
+class _Simulated:
     script: Script
     begins: datetime
     timers: list[asyncio.TimerHandle]
@@ -39,13 +39,15 @@ class MockProvider(ContainerRuntime):
     volume_kinds = ("*",)
     needs_files = False
     skips_probes = True
+    idempotent_start = True  # it runs nothing. A subclass that does should set False
+    max_concurrent_starts = None
     poll_interval = 60  # every change comes with a hint
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.__addresses = AddressPool(context.config.pod_cidr)
         self.__meter = Meter()
-        self.__containers: dict[str, _Pretence] = {}
+        self.__containers: dict[str, _Simulated] = {}
 
     async def describe_node(self, name: str) -> NodeDescription:
         config: MockConfig = self.context.config
@@ -66,7 +68,7 @@ class MockProvider(ContainerRuntime):
         return self.__containers[run.key].state()
 
     async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
-        return {run.key: each.state() if (each := self.__find(run)) else Gone() for run in runs}
+        return {run.key: found.state() if (found := self.__find(run)) else Gone() for run in runs}
 
     async def stop(self, run: Run, grace: float) -> State | None:
         if not (container := self.__find(run)):
@@ -93,20 +95,22 @@ class MockProvider(ContainerRuntime):
             yield LogChunk(data=line.encode(), time=end.finished_at)
 
     async def stats(self, node: str, runs: Sequence[Run]) -> Stats:
-        running = [(run, each.begins) for run in runs if (each := self.__find(run))]
+        running = [(run, found.begins) for run in runs if (found := self.__find(run))]
         return self.__meter.read(node, running, datetime.now(UTC))
 
-    def __find(self, run: Run) -> _Pretence | None:
+    def __find(self, run: Run) -> _Simulated | None:
         """A container that is published as running has outlived an earlier agent."""
         if run.key in self.__containers or not run.manifest:
             return self.__containers.get(run.key)
         status = run.manifest["status"]
         inits = status.get("initContainerStatuses", ())
-        for each in (*inits, *status.get("containerStatuses", ())):
-            if each["name"] == run.container and (running := each["state"].get("running")):
+        for published in (*inits, *status.get("containerStatuses", ())):
+            if published["name"] == run.container and (
+                running := published["state"].get("running")
+            ):
                 try:
                     script = Script.of(run.manifest, run.container)
-                except RetryLater:  # spoilt since the container began
+                except RetryLater:  # its annotations were made invalid after it started
                     script = Script(0, math.inf, 0)
                 self.__begin(run, script, datetime.fromisoformat(running["startedAt"]))
         return self.__containers.get(run.key)
@@ -118,4 +122,4 @@ class MockProvider(ContainerRuntime):
             for wait in (delay, delay + script.duration)
             if 0 < wait < math.inf
         ]
-        self.__containers[run.key] = _Pretence(script, begins, timers)
+        self.__containers[run.key] = _Simulated(script, begins, timers)

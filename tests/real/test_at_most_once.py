@@ -1,0 +1,19 @@
+import shutil
+
+from tests.support.api import condition
+from tests.support.waiting import until
+
+
+def test_a_pod_that_has_run_unseen_is_not_run_again_when_the_state_directory_is_lost(process):
+    space, file = process.space, process.folder / "runs"
+    process.start()
+    # The pod kills the agent, which by then has written only the record of its start.
+    script = f"kill -9 {process.agent.pid}; echo run >> {file}"
+    process.run(process.sh(script), restartPolicy="Never")
+    until(lambda: process.agent.poll() is not None and file.exists(), "the run")
+    until(lambda: not process.processes(), "its end")
+    assert condition(space.pod(), "vknode/Run")
+    shutil.rmtree(process.state)
+    process.start()
+    space.wait_phase("Failed")
+    assert file.read_text() == "run\n"

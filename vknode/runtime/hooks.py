@@ -1,0 +1,43 @@
+"""Carrying out a hook, or one try of a probe. It only reports."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vknode.concurrency import leader_deadline
+from vknode.concurrency.calls import exit_as_error
+from vknode.contract.run import Run
+from vknode.errors import explain
+from vknode.runtime.base import ContainerRuntime
+from vknode.runtime.handlers import Failed, addressed
+
+
+@dataclass(frozen=True, slots=True)
+class Checker:
+    """For one attempt at one container."""
+
+    runtime: ContainerRuntime
+    run: Run
+    spec: Mapping[str, Any]
+    addresses: Callable[[], Sequence[str]]
+
+    async def hook(self, name: str) -> bool:
+        """Whether it succeeded."""
+        try:
+            await self.perform(self.spec["lifecycle"][name])
+        except Exception as error:
+            self.warn(f"Failed{name[0].upper()}{name[1:]}Hook", f"{name} hook", error)
+            return False
+        return True
+
+    async def perform(self, handler: Mapping[str, Any]) -> None:
+        """Raises Failed if the container is at fault."""
+        await leader_deadline.confirm()
+        with exit_as_error():
+            handler = addressed(handler, self.spec, self.addresses())
+            if problem := await self.runtime.perform(self.run, handler):
+                raise Failed(problem)
+
+    def warn(self, reason: str, what: str, problem: Exception) -> None:
+        message = f"The {what} of container {self.run.container} failed: {explain(problem)}"
+        self.runtime.context.event(self.run.key, reason, message, warning=True)
