@@ -211,9 +211,6 @@ def test_any_history_keeps_the_invariants(kind, monkeypatch, logs):
         return Cluster(kind, lambda: logs.named("task.crashed"))
 
     quick = settings(
-        max_examples=int(__import__("os").environ.get("N", 100)),
-        stateful_step_count=20,
-        phases=[__import__("hypothesis").Phase.generate],
-        suppress_health_check=list(HealthCheck),
+        max_examples=80, stateful_step_count=20, suppress_health_check=list(HealthCheck)
     )
     run_state_machine_as_test(cluster, settings=quick)

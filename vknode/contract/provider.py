@@ -159,5 +159,10 @@ class Provider(BaseProvider):
     """After a start with an unknown outcome, how many seconds `Gone` must last to be believed."""
 
 
+def stop_interval(provider: BaseProvider) -> float:
+    """The pause before `stop` is repeated. Calls for a run never overlap, so a poll must fit in."""
+    return max(5, 1.5 * provider.min_poll_interval)
+
+
 def overrides(provider: BaseProvider, method: str) -> bool:
     return getattr(type(provider), method) is not getattr(BaseProvider, method)

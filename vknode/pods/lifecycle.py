@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from vknode.clock import Now
 from vknode.contract.answers import as_text, blocked_by
+from vknode.contract.provider import stop_interval
 from vknode.contract.restarts import lost, restart_delay, wants_restart
 from vknode.contract.state import (
     Blocked,
@@ -50,8 +51,8 @@ from vknode.pods.state import (
 from vknode.pods.status.pod import PodFailure, between_attempts, failure_of, succeeded
 
 _PATIENCE = 1.5  # before a pod shows that it is waiting
-_QUICK, _QUICK_FOR = 1, 5  # shorter delays than the first keep the record, for so long in all
-_STOP_INTERVAL = 5
+_QUICK = 1  # a refused start that is tried again sooner keeps its record and its slot
+_QUICK_FOR = 5  # but only for so long in all
 _DEADLINE = PodFailure(
     "DeadlineExceeded", "the pod was active for longer than activeDeadlineSeconds"
 )
@@ -278,7 +279,7 @@ def _stopping(state: Stopping, pod: Situation, event: Event, now: Now) -> Step:
     released = False
     match event:
         case Done(do.Stop(grace), report):
-            again = now.monotonic + _STOP_INTERVAL
+            again = now.monotonic + stop_interval(pod.provider)
             if grace:
                 again = min(again, state.kill_at) if pod.provider.repeats_stop else state.kill_at
             state = replace(state, killed=not grace, retry=Retry(at=again))
@@ -286,9 +287,9 @@ def _stopping(state: Stopping, pod: Situation, event: Event, now: Now) -> Step:
             released = True
         case Failed(do.Stop(grace)):
             retry = state.retry.later(now.monotonic)
-            state = replace(
-                state, retry=replace(retry, at=min(retry.at, state.kill_at)) if grace else retry
-            )
+            if grace:  # no back-off delays the kill
+                retry = replace(retry, at=min(retry.at, state.kill_at))
+            state = replace(state, retry=retry)
         case Reported(None) if state.killed:  # or a broken `observe` would keep the pod for ever
             state = replace(state, report=Ended(message="the provider did not say how it ended"))
         case Reported(report) if report:

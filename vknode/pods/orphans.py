@@ -8,6 +8,7 @@ import structlog
 
 from vknode.concurrency.backoff import Backoff
 from vknode.concurrency.broadcast import Changes
+from vknode.contract.provider import stop_interval
 from vknode.contract.run import KeyParts, Run, node_prefix, parse_key
 from vknode.contract.state import Ended, Gone, Running, State, Waiting
 from vknode.errors import explain
@@ -16,8 +17,6 @@ from vknode.provider_client import PingResult, ProviderClient
 from vknode.telemetry.failures import FailureLog
 
 log = structlog.get_logger()
-
-_KILL_INTERVAL = 5
 
 
 @dataclass
@@ -84,7 +83,7 @@ class Orphans:
                 if orphan.ended.is_set():
                     return
                 self._poller.follow(run.key, orphan, closely=True)
-                with anyio.move_on_after(_KILL_INTERVAL):
+                with anyio.move_on_after(stop_interval(self._provider.declared)):
                     await orphan.ended.wait()
         finally:
             self._poller.forget(run.key, orphan)

@@ -65,33 +65,33 @@ class Poller:
     async def run(self) -> None:
         health = self._provider.health
         changes, poll_all_at, poll_at = Changes(self._requests, health), 0.0, 0.0
+        failed: set[str] = set()
         while True:
             if not health.value.healthy:
                 await changes.wait()
                 continue
-            now, keys = anyio.current_time(), set(self._hinted)
-            if now >= poll_at and (now >= poll_all_at or self._awaited):
+            now, keys = anyio.current_time(), self._hinted | failed
+            if now >= poll_at and (now >= poll_all_at or self._awaited or failed):
                 keys |= self._targets.keys() if now >= poll_all_at else self._awaited
                 poll_at = now + self._least
                 poll_all_at = now + self._interval if now >= poll_all_at else poll_all_at
             pause = await self._observe(keys)
             self.has_polled.set(True)
-            if pause:  # the keys are hinted again, so the retry takes the place of the next poll
-                poll_at = anyio.current_time() + pause + self._least
+            failed = keys if pause else set()
             await anyio.sleep(max(pause, _BATCHING))
             due = poll_at if self._awaited else max(poll_at, poll_all_at)
             await changes.wait(0 if pause else due - anyio.current_time())
 
     async def _observe(self, keys: set[str]) -> float:
         """Returns how long to pause after a failure, or 0."""
-        targets = {key: self._targets[key] for key in keys if not self._targets[key].busy}
+        known = keys & self._targets.keys()
+        targets = {key: self._targets[key] for key in known if not self._targets[key].busy}
         self._hinted -= targets.keys()
         try:
             runs = [target.run for target in targets.values()]
             reports = await self._provider.observe(runs) if runs else {}
         except Exception as error:
             self._failures.failed(explain(error))
-            self._hinted |= targets.keys() & self._targets.keys()
             asked = blocked_by(error)[1] if isinstance(error, RetryLater) else None
             return max(asked or self._backoff.delay(), self._least, _BATCHING)
         self._failures.succeeded()

@@ -14,7 +14,7 @@ from vknode.concurrency.calls import Calls, exit_as_error
 from vknode.contract.access import LogOptions
 from vknode.contract.answers import Warn, checked, checked_addresses
 from vknode.contract.pod import Pod, containers_of
-from vknode.contract.provider import overrides
+from vknode.contract.provider import overrides, stop_interval
 from vknode.contract.run import Run
 from vknode.contract.state import Ended, RetryLater, State
 from vknode.errors import explain
@@ -24,7 +24,6 @@ from vknode.telemetry.failures import FailureLog
 
 T = TypeVar("T")
 
-_STOP_INTERVAL = 5
 _PULL_DEADLINE = 3600
 _LAST_LINES, _LAST_BYTES, _LAST_LINES_DEADLINE = 80, 2048, 2
 
@@ -97,20 +96,19 @@ class Actions:
         self, run: Run, kill_at: float, report: Callable[[State | None, float], Awaitable[None]]
     ) -> None:
         """Ask the container to stop, and from `kill_at` on kill it. Each answer is reported."""
-        failures, backoff = FailureLog("container.stop", key=run.key), Backoff(1, _STOP_INTERVAL)
+        failures, backoff = FailureLog("container.stop", key=run.key), Backoff(1, 5)
         while True:
             grace, delay = max(0, round(kill_at - anyio.current_time(), 1)), math.inf
             try:
                 answer = await self.call(self.runtime.stop, run, grace)
                 await report(None if answer is None else await self.accept(run, answer), grace)
                 if self.runtime.repeats_stop or not grace:
-                    delay = _STOP_INTERVAL
+                    delay = stop_interval(self.runtime)
             except Exception as error:
                 failures.failed(explain(error))
                 delay = backoff.delay()
-            await anyio.sleep_until(
-                min(anyio.current_time() + delay, kill_at if grace else math.inf)
-            )
+            again = anyio.current_time() + delay
+            await anyio.sleep_until(min(again, kill_at) if grace else again)
 
     async def remove(self, run: Run) -> None:
         await self.call(self.runtime.remove, run)

@@ -99,15 +99,11 @@ class RuntimeProvider(Provider):
         alive = {run.key: (run, worker) for worker in workers for run in worker.alive()}
 
         async def observe(free: list[str]) -> dict[str, object]:
-            return (
-                answers_for(free, await self.runtime.observe([alive[key][0] for key in free]))
-                if free
-                else {}
-            )
+            asked = [alive[key][0] for key in free]
+            return answers_for(free, await self.runtime.observe(asked)) if free else {}
 
-        for key, answer in (
-            await self._calls.call_batch("observe", alive, observe, self.call_timeout)
-        ).items():
+        answers = await self._calls.call_batch("observe", alive, observe, self.call_timeout)
+        for key, answer in answers.items():
             run, worker = alive[key]
             worker.observed(run, await self._actions.accept(run, answer))
         gone: dict[str, State] = dict.fromkeys((run.key for run in runs), Gone())

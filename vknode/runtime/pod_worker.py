@@ -74,7 +74,7 @@ class PodWorker:
         if isinstance(state, Alive | Unconfirmed) and state.attempt == attempt:
             after = to.reported(state, report, self._pod.checks(position), clock.read())
             if after != state:
-                self._write(self._pod.with_state(position, after))
+                self._set(position, after)
 
     async def settle(self) -> None:
         """Return once no container is being started or stopped."""
@@ -120,6 +120,9 @@ class PodWorker:
             handle=to.handle_of(self._pod.states[position], attempt),
         )
 
+    def _set(self, position: int, state: ContainerState) -> None:
+        self._write(self._pod.with_state(position, state))
+
     def _write(self, pod: Containers, now: clock.Now | None = None) -> None:
         now, running = now or clock.read(), self._tasks
         self._pod, self._tasks = pod.advanced(now), {}
@@ -140,14 +143,13 @@ class PodWorker:
             return self._pod.states[position]
 
         async def checked(passed: bool) -> None:
-            if await current() != (
-                after := self._pod.checked(position, task.kind, passed, clock.read())
-            ):
-                self._write(self._pod.with_state(position, after))
+            before = await current()
+            if (after := self._pod.checked(position, task.kind, passed, clock.read())) != before:
+                self._set(position, after)
 
         async def stopped(report: State | None, grace: float) -> None:
             if isinstance(state := await current(), Alive | Unconfirmed) and not grace:
-                self._write(self._pod.with_state(position, to.killed(state)))
+                self._set(position, to.killed(state))
             if report:
                 self.observed(run, report)
 
@@ -157,13 +159,12 @@ class PodWorker:
             match task.kind, state:
                 case "wake", _:
                     await anyio.sleep_until(task.at)  # which may return a little early
-                    self._write(
-                        self._pod, clock.Now(max(task.at, anyio.current_time()), clock.now())
-                    )
+                    due = max(task.at, anyio.current_time())
+                    self._write(self._pod, clock.Now(due, clock.now()))
                 case "start", Preparing(idle):
                     after = await self._start(position, run, idle)
                     await current()
-                    self._write(self._pod.with_state(position, after))
+                    self._set(position, after)
                 case "stop", _:
                     await self._actions.stop_until_cancelled(run, task.at, stopped)
                 case "announce", Alive(kill=KillRequest(why=why)):
@@ -173,9 +174,7 @@ class PodWorker:
                 case "preStop", _:
                     await checker.hook("preStop")
                     if isinstance(state := await current(), Alive):
-                        self._write(
-                            self._pod.with_state(position, to.past_pre_stop(state, clock.read()))
-                        )
+                        self._set(position, to.past_pre_stop(state, clock.read()))
                 case "postStart", _:
                     await checked(await checker.hook("postStart"))
                 case probe, Alive(report=report):
@@ -196,7 +195,7 @@ class PodWorker:
                 await actions.remove(self._run(position, attempt - 2))
             async with actions.start_slot:
                 await checkpoint_if_cancelled()
-                self._write(self._pod.with_state(position, Starting(idle)))
+                self._set(position, Starting(idle))
                 called = True
                 report = await actions.start(run, pod)
         except PullFailed as error:

@@ -120,12 +120,8 @@ class Publisher:
             if "running" in state:
                 self.event(pod, "Started", f"Started container {name}")
             elif message := state.get("waiting", {}).get("message"):
-                reason, facts = (
-                    state["waiting"].get("reason", ""),
-                    report.containers.get(name, report),
-                )
-                waits[reason, message] = isinstance(facts, Blocked) or _FAILURE_REASON.search(
-                    reason
-                )
+                reason = state["waiting"].get("reason", "")
+                blocked = isinstance(report.containers.get(name, report), Blocked)
+                waits[reason, message] = blocked or _FAILURE_REASON.search(reason)
         for (reason, message), is_failure in waits.items():
             self.event(pod, reason, message, warning=bool(is_failure))
