@@ -24,7 +24,9 @@ SPECIAL = {"__init__", "__aiter__", "__enter__"}
 
 def parameters(function):
     signature = inspect.signature(function)
-    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    bare = [
+        parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()
+    ]
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 
@@ -56,15 +58,15 @@ def python_names():
 
 
 def metric_names():
-    for each in vars(metrics).values():
-        if isinstance(each, MetricWrapperBase):
-            yield f"metric {each._name}({', '.join(each._labelnames)})"
+    for metric in vars(metrics).values():
+        if isinstance(metric, MetricWrapperBase):
+            yield f"metric {metric._name}({', '.join(metric._labelnames)})"
 
 
 def routes():
     backend = SimpleNamespace(spec=SimpleNamespace(node_names=["n"]))
     table = Routes(None, backend, None, 0).table()
-    return {f"route {each.method} {each.path.rstrip('/')}" for each in table}
+    return {f"route {route.method} {route.path.rstrip('/')}" for route in table}
 
 
 def surface():
@@ -72,7 +74,7 @@ def surface():
     yield from map(flag, DevSettings.model_fields | LeaderSettings.model_fields)
     for provider in ("mock", "process", "docker", "cluster"):
         fields = find_provider(provider).Config.model_fields
-        yield from (f"{provider} config {each.alias or name}" for name, each in fields.items())
+        yield from (f"{provider} config {field.alias or name}" for name, field in fields.items())
 
 
 def test_the_surface_is_what_was_promised():

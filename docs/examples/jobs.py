@@ -23,7 +23,7 @@ class Jobs(Provider):
     repeats_stop = False
 
     def refusal(self, manifest):
-        if [bool(each.get("command")) for each in manifest["spec"]["containers"]] != [True]:
+        if [bool(spec.get("command")) for spec in manifest["spec"]["containers"]] != [True]:
             return "it must have one container, with a command"
         return self.context.config.refusal(manifest)
 

@@ -37,7 +37,7 @@ class Tmux(ContainerRuntime):
 
     def refusal(self, manifest):
         containers = manifest["spec"].get("initContainers", []) + manifest["spec"]["containers"]
-        if not all(each.get("command") for each in containers):
+        if not all(spec.get("command") for spec in containers):
             return "each container needs a command"
         return self.context.config.refusal(manifest)
 

@@ -9,7 +9,7 @@ from tests.support.batch import Batch
 
 class Flaky(Batch):
     async def _inject_fault(self):
-        mode = (self.context.config.folder / "mode").read_text()
+        mode = (self.context.config.directory / "mode").read_text()
         if mode == "slow":
             await anyio.sleep(random.uniform(0, 1.5 * self.call_timeout))
         elif mode == "failing" and random.random() < 0.5:

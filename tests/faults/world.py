@@ -28,7 +28,7 @@ class World:
         self.once, self.ended, self.agents = set(), {}, []
         self._write("token", gateway.token)
         self._write("jobs/mode", "")
-        self._write("batch.json", json.dumps({"folder": str(directory / "jobs")}))
+        self._write("batch.json", json.dumps({"directory": str(directory / "jobs")}))
         user, server = {"tokenFile": str(directory / "token")}, f"http://127.0.0.1:{gateway.port}"
         edited(plane.kubeconfig, directory / "kubeconfig", user=user, server=server)
 

@@ -31,7 +31,7 @@ def leases(space):
 
 @pytest.fixture
 def scheduler(tmp_path):
-    (tmp_path / "batch.yaml").write_text(f"folder: {tmp_path / 'jobs'}")
+    (tmp_path / "batch.yaml").write_text(f"directory: {tmp_path / 'jobs'}")
     return Scheduler(tmp_path / "jobs")
 
 

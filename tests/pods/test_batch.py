@@ -17,7 +17,7 @@ def scheduler(tmp_path):
 @pytest.fixture
 def start_batch(start_agent, tmp_path):
     def start(fault="", **settings):
-        config = {"folder": tmp_path / "jobs", "fault": fault}
+        config = {"directory": tmp_path / "jobs", "fault": fault}
         return start_agent(Batch, provider_config=config, **settings)
 
     return start
@@ -36,7 +36,7 @@ def test_a_crash_at_any_step_of_a_start_never_runs_the_pod_twice(
     space, spawn_agent, start_batch, scheduler, tmp_path, step, phase, submits
 ):
     config = tmp_path / "config.json"
-    config.write_text(json.dumps({"folder": str(tmp_path / "jobs"), "fault": step}))
+    config.write_text(json.dumps({"directory": str(tmp_path / "jobs"), "fault": step}))
     space.run(restartPolicy="Never")
     crashing = spawn_agent(provider="tests.support.batch:Batch", provider_config=config)
     assert crashing.wait(timeout=30) == -9

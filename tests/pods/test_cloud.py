@@ -152,8 +152,8 @@ def test_one_name_re_created_100_times_never_mixes_up_its_pods(space, start_agen
         if record := condition(pod, "vknode/Run"):
             (key,) = (
                 k
-                for k, each in cloud.instances.copy().items()
-                if each.pod.uid == created["metadata"]["uid"]
+                for k, instance in cloud.instances.copy().items()
+                if instance.pod.uid == created["metadata"]["uid"]
             )
             assert key in record["message"]
     release()

@@ -36,9 +36,9 @@ def secret_key(name, secret, key, **more):
 def reads(control_plane, space, kind):
     requests = audit(control_plane, f"system:node:{space.name}")
     return [
-        each
-        for each in requests
-        if kind in each["requestURI"] and each["responseStatus"]["code"] < 300
+        request
+        for request in requests
+        if kind in request["requestURI"] and request["responseStatus"]["code"] < 300
     ]
 
 
@@ -193,7 +193,7 @@ def test_objects_are_read_by_name_and_shared_and_unrelated_secrets_never(
         space.run(f"p{number}", containers=[container(env=[secret_key("K", "used", "k")])])
     start_agent(cloud.provider)
     until(lambda: len(cloud.instances) == 20, "the pods")
-    uris = [each["requestURI"] for each in reads(control_plane, space, "secrets")]
+    uris = [request["requestURI"] for request in reads(control_plane, space, "secrets")]
     assert set(uris) == {space.path("secrets", "used")}
     assert len(uris) <= 3
 

@@ -26,7 +26,7 @@ def test_a_deployment_rolls_out_updates_and_scales_to_zero(control_plane, space,
     control_plane.kubectl("-n", space.name, "scale", "deploy/web", "--replicas=0")
     until(lambda: not space.pods(), "no pods")
     requests = audit(control_plane, f"system:node:{space.name}")
-    assert [each for each in requests if each["responseStatus"]["code"] == 403] == []
+    assert [request for request in requests if request["responseStatus"]["code"] == 403] == []
 
 
 def test_a_statefulset_replaces_a_pod_and_a_drain_finishes(control_plane, space, start_agent):
@@ -89,11 +89,11 @@ def test_a_plain_pod_takes_one_write_and_none_at_rest_or_across_a_kill(
     def pod_requests():
         requests = audit(control_plane, f"system:node:{space.name}")
         return [
-            each["verb"]
-            for each in requests
-            if f"/{space.name}/" in each["requestURI"]
-            and "/events" not in each["requestURI"]
-            and "/nodes/" not in each["requestURI"]
+            request["verb"]
+            for request in requests
+            if f"/{space.name}/" in request["requestURI"]
+            and "/events" not in request["requestURI"]
+            and "/nodes/" not in request["requestURI"]
         ]
 
     settings = {"full_resync_period": "200ms", "lease_duration": "1s"}

@@ -5,7 +5,7 @@ from tests.support.waiting import until
 
 
 def test_a_pod_that_has_run_unseen_is_not_run_again_when_the_state_directory_is_lost(process):
-    space, file = process.space, process.folder / "runs"
+    space, file = process.space, process.directory / "runs"
     process.start()
     # The pod kills the agent, which by then has written only the record of its start.
     script = f"kill -9 {process.agent.pid}; echo run >> {file}"

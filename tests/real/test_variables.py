@@ -9,7 +9,7 @@ from tests.support.waiting import until
 
 def until_touched(host, name, code, **fields):
     """Prints $V, and exits when the test says so."""
-    file = host.folder / name
+    file = host.directory / name
     script = f"echo $V; while ! rm {file} 2>/dev/null; do sleep 0.1; done; exit {code}"
     return host.sh(script, name, **fields), file
 
@@ -55,7 +55,7 @@ def test_a_deleted_service_account_is_named(process):
 
 
 def test_an_init_container_runs_while_a_later_one_waits_for_its_secret(process):
-    space, file = process.space, process.folder / "touched"
+    space, file = process.space, process.directory / "touched"
     main = process.idler(envFrom=[{"secretRef": {"name": "late"}}])
     process.run(main, initContainers=[process.sh(f"touch {file}", "init")])
     pod = space.wait_reason("CreateContainerConfigError")

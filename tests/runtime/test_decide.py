@@ -28,19 +28,19 @@ def test_any_history_keeps_the_rules_of_order_and_restart(roles, policy, deleted
         over = decision.over
         assert not (decision.start if over else decision.stop)
         assert decision.wake_at is None or decision.wake_at > now
-        assert over or decision.start or decision.wake_at or any(each.alive for each in pod), (
-            "stuck"
-        )
+        assert (
+            over or decision.start or decision.wake_at or any(container.alive for container in pod)
+        ), "stuck"
 
         for at in decision.start:
-            each = pod[at]
-            assert not each.alive
-            assert each.not_before <= now
+            container = pod[at]
+            assert not container.alive
+            assert container.not_before <= now
             assert all(b.succeeded for b in pod[:at] if b.role is Role.INIT)
             assert all(b in has_started for b in range(at) if pod[b].role is Role.SIDECAR)
-            if each.state and each.role is not Role.SIDECAR:
+            if container.state and container.role is not Role.SIDECAR:
                 assert policy != "Never"
-                assert not each.succeeded or (policy, each.role) == ("Always", Role.MAIN)
+                assert not container.succeeded or (policy, container.role) == ("Always", Role.MAIN)
         for at in decision.stop:
             if pod[at].role is Role.SIDECAR:
                 assert not any(later.alive for later in pod[at + 1 :])
@@ -49,8 +49,8 @@ def test_any_history_keeps_the_rules_of_order_and_restart(roles, policy, deleted
             pod[at] = replace(pod[at], state=Waiting())
         for at in decision.stop:
             pod[at] = replace(pod[at], state=Ended(exit_code=143))
-        if alive := [at for at, each in enumerate(pod) if each.alive]:
+        if alive := [at for at, container in enumerate(pod) if container.alive]:
             at, state = random.choice(alive), random.choice(NEWS)
             pod[at] = replace(pod[at], state=state, not_before=now + random.randint(0, 3))
             has_started |= {at} if state == Running() else set()
-    assert not any(each.alive for each in pod)
+    assert not any(container.alive for container in pod)

@@ -5,7 +5,7 @@ from vknode.runtime.files import remove_tree, write_files
 
 
 def visible(volume):
-    return sorted(each.name for each in volume.iterdir() if not each.name.startswith(".."))
+    return sorted(entry.name for entry in volume.iterdir() if not entry.name.startswith(".."))
 
 
 def test_an_update_swaps_every_file_at_once_and_leaves_no_old_one(tmp_path):

@@ -1,4 +1,4 @@
-"""A provider for a batch scheduler, which is played by a folder of job files.
+"""A provider for a batch scheduler, which is played by a directory of job files.
 
 It can only be polled, names jobs itself, forgets finished ones, and may time out on a submit that
 has succeeded.
@@ -19,20 +19,20 @@ from vknode import Ended, Gone, Provider, Run, Running
 
 
 class Scheduler:
-    def __init__(self, folder):
-        self._folder = Path(folder)
-        self._folder.mkdir(exist_ok=True)
+    def __init__(self, directory):
+        self._directory = Path(directory)
+        self._directory.mkdir(exist_ok=True)
 
     def submit(self, name):
         job = uuid.uuid4().hex[:6]
         self._write(job, {"name": name})
-        with (self._folder / "history").open("a") as history:
+        with (self._directory / "history").open("a") as history:
             print(name, file=history)
         return job
 
     def jobs(self):
         jobs = {}
-        for path in self._folder.glob("*.job"):
+        for path in self._directory.glob("*.job"):
             with suppress(FileNotFoundError):  # another process has just had it forgotten
                 jobs[path.stem] = json.loads(path.read_text())
         return jobs
@@ -41,20 +41,20 @@ class Scheduler:
         self._write(job, self.jobs()[job] | {"code": code})
 
     def forget(self, job):
-        (self._folder / f"{job}.job").unlink(missing_ok=True)
+        (self._directory / f"{job}.job").unlink(missing_ok=True)
 
     def history(self):
-        path = self._folder / "history"
+        path = self._directory / "history"
         return path.read_text().split() if path.exists() else []
 
     def _write(self, job, content):
-        (self._folder / f"{job}.new").write_text(json.dumps(content))
-        (self._folder / f"{job}.new").replace(self._folder / f"{job}.job")
+        (self._directory / f"{job}.new").write_text(json.dumps(content))
+        (self._directory / f"{job}.new").replace(self._directory / f"{job}.job")
 
 
 class Batch(Provider):
     class Config(BaseModel):
-        folder: Path
+        directory: Path
         fault: str = ""
 
     poll_interval = 0.1
@@ -63,7 +63,7 @@ class Batch(Provider):
 
     def __init__(self, context):
         super().__init__(context)
-        self._scheduler = Scheduler(context.config.folder)
+        self._scheduler = Scheduler(context.config.directory)
 
     async def start(self, run, pod):
         self._crash_at("before submit")

@@ -14,7 +14,7 @@ def status_of(pod, name=None):
     """Of the named container, or the first."""
     status = (pod or {}).get("status", {})
     statuses = status.get("containerStatuses", []) + status.get("initContainerStatuses", [])
-    return next((each for each in statuses if name in (None, each["name"])), {})
+    return next((status for status in statuses if name in (None, status["name"])), {})
 
 
 def waiting(pod, name=None):
