@@ -10,7 +10,16 @@ from vknode.contract.node import NodeCondition, NodeDescription
 from vknode.contract.pod import Container, File, Mount, Pod, PullCredential, Volume
 from vknode.contract.provider import Provider
 from vknode.contract.run import Run
-from vknode.contract.state import Ended, Gone, PermanentError, RetryLater, Running, State, Waiting
+from vknode.contract.state import (
+    Ended,
+    Gone,
+    PermanentError,
+    RetryLater,
+    Running,
+    Sandbox,
+    State,
+    Waiting,
+)
 from vknode.errors import ConfigError, FatalError
 from vknode.runtime.base import ContainerRuntime
 
@@ -62,6 +71,7 @@ __all__ = [
     "RetryLater",
     "Run",
     "Running",
+    "Sandbox",
     "Settings",
     "State",
     "Stats",

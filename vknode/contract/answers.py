@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from vknode.contract.access import Usage
 from vknode.contract.run import Run
-from vknode.contract.state import Blocked, Ended, Present, RetryLater, State
+from vknode.contract.state import Blocked, Ended, Present, RetryLater, Sandbox, State
 from vknode.errors import explain
 
 Warn: TypeAlias = Callable[[str], None]
@@ -48,8 +48,9 @@ def checked_runs(found: Iterable[object], warn: Warn) -> Iterator[Run]:
             warn(_mistake("discovered run", run, "a Run with a key"))
 
 
-def checked_addresses(answer: object, warn: Warn) -> Sequence[str]:
-    return tuple(_checked_field("addresses", answer, warn, ""))
+def checked_sandbox(answer: Any, warn: Warn) -> Sandbox:
+    sandbox = answer if isinstance(answer, Sandbox) else Sandbox(addresses=answer)
+    return Sandbox(**_checked_fields(sandbox, warn, ""))
 
 
 def checked_usage(answer: object, warn: Warn) -> Usage | None:
@@ -81,7 +82,7 @@ def as_text(value: object) -> str:
     return str(value)[:_TEXT_LIMIT].encode(errors="replace").decode()
 
 
-def _checked_fields(state: State, warn: Warn, path: str) -> dict[str, Any]:
+def _checked_fields(state: State | Sandbox, warn: Warn, path: str) -> dict[str, Any]:
     names = _FIELDS.keys() & state.__dataclass_fields__.keys()
     fields = {name: _checked_field(name, getattr(state, name), warn, path) for name in names}
     if (previous := fields.get("previous")) and not path.endswith("previous."):
@@ -178,6 +179,7 @@ _AS_TEXT = object()
 # By name: what converts a good value or raises, what is expected, and what replaces a bad value.
 _FIELDS: dict[str, tuple[Callable[[object], object], str, object]] = {
     "handle": (_text, "text", _AS_TEXT),
+    "image_id": (_text, "text", ""),
     "reason": (_text, "text", _AS_TEXT),
     "message": (_text, "text", _AS_TEXT),
     "failure": (_failure, "one CamelCase word", "ProviderFailure"),

@@ -46,6 +46,9 @@ class BaseProvider(ABC):
     """If False, volumes come with no files, and no token or pull secret is asked for."""
     single_node: bool = False
     """If True, `--nodes` above 1 is refused. Set it if the back end is one real pool."""
+    enforces_capacity: bool = False
+    """If True, a pod that does not fit or match the node fails, as on a kubelet. That concerns
+    pods that name their node, since the scheduler checks the others."""
     poll_interval: float = 5
     """Seconds between calls of `observe` for runs that `context.changed` has not named."""
     min_poll_interval: float = 1

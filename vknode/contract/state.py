@@ -16,6 +16,8 @@ _NO_CONTAINERS: Mapping[str, "Waiting | Running | Ended"] = MappingProxyType({})
 class _Facts:
     handle: str = ""
     """The back end's own name for the run, such as a job id. It comes back as `run.handle`."""
+    image_id: str = ""
+    """Which image a container really has, such as `docker.io/library/app@sha256:…`."""
     addresses: Sequence[str] = ()
     """The pod's IP addresses, at most one per family."""
     containers: Mapping[str, "Waiting | Running | Ended"] = field(
@@ -69,6 +71,15 @@ class Gone:
     """The back end says for certain that there is no such run. If unsure, leave the run out."""
 
     message: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Sandbox:
+    """What a pod's containers share. `open_sandbox` may return this in place of the addresses."""
+
+    addresses: Sequence[str] = ()
+    started_at: datetime | None = None
+    """By the clock of `Ended.finished_at`. Init containers that ended before it run again."""
 
 
 State: TypeAlias = Waiting | Running | Ended | Gone

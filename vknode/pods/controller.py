@@ -31,7 +31,7 @@ from vknode.pods.orphans import Orphans
 from vknode.pods.poller import Poller
 from vknode.pods.reconciler import Reconciler
 from vknode.pods.resolve.resolver import Resolver
-from vknode.pods.resolve.sources import Unresolvable
+from vknode.pods.resolve.sources import Unresolvable, reason_for
 from vknode.pods.state import Removing, Starting
 from vknode.pods.status.publisher import Publisher
 from vknode.provider_client import ProviderClient
@@ -142,7 +142,7 @@ class PodController:
                 pod.manifest, self._node(pod.node), pod.needs, run.container, addresses
             )
         except (Unresolvable, ApiError) as error:
-            raise RetryLater(str(error), reason="CreateContainerConfigError") from error
+            raise RetryLater(str(error), reason=reason_for(error)) from error
 
     def _worker_changed(self, key: str) -> None:
         if (pod := self._owner_of(key)) and not isinstance(pod.state, Starting):

@@ -32,6 +32,7 @@ from vknode.kube.errors import Conflict
 from vknode.pods import actions as do
 from vknode.pods.actions import Action, Done, Event, Failed, Reported
 from vknode.pods.checkpoint import Checkpoint, Stage, read_checkpoint
+from vknode.pods.resolve.sources import reason_for
 from vknode.pods.situation import Situation
 from vknode.pods.state import (
     Active,
@@ -125,7 +126,7 @@ def _queued(state: Queued, pod: Situation, event: Event, now: Now) -> Step:
             queued = do.Announce("Queued", f"The provider starts at most {limit} pods at a time")
             return Step(replace(state, announce_at=math.inf), [queued])
         case Failed(do.Resolve(), error):
-            return _put_off(state, pod, now, _blocked("CreateContainerConfigError", error))
+            return _put_off(state, pod, now, _blocked(reason_for(error), error))
         case Done(do.Resolve(), resolved) if pod.provider.idempotent_start:
             starting = Starting(checkpoint, retry, resolved, now.monotonic + _PATIENCE)
             return step(starting, pod, None, now)

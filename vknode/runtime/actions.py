@@ -12,11 +12,11 @@ import anyio
 from vknode.concurrency.backoff import Backoff
 from vknode.concurrency.calls import Calls, exit_as_error
 from vknode.contract.access import LogOptions
-from vknode.contract.answers import Warn, checked, checked_addresses
+from vknode.contract.answers import Warn, checked, checked_sandbox
 from vknode.contract.pod import Pod, containers_of
 from vknode.contract.provider import overrides, stop_interval
 from vknode.contract.run import Run
-from vknode.contract.state import Ended, RetryLater, State
+from vknode.contract.state import Ended, RetryLater, Sandbox, State
 from vknode.errors import explain
 from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.volumes import LocalVolumes
@@ -66,10 +66,9 @@ class Actions:
     def warner(self, run: Run) -> Warn:
         return partial(self.host.bad_answer, run.key)
 
-    async def open_sandbox(self, whole: Run) -> Sequence[str]:
-        return checked_addresses(
-            await self.call(self.runtime.open_sandbox, whole), self.warner(whole)
-        )
+    async def open_sandbox(self, whole: Run) -> Sandbox:
+        answer = await self.call(self.runtime.open_sandbox, whole)
+        return checked_sandbox(answer, self.warner(whole))
 
     async def prepare(self, whole: Run, run: Run, addresses: Sequence[str]) -> Pod:
         """Pull the image, and only then read the variables, which a long pull would outdate."""

@@ -32,7 +32,7 @@ from vknode.runtime.pod_worker import PodWorker
 _SETTLE = 1  # how long start and stop wait for quick work, so that one status write covers it
 _PASSED_ON = (
     *("volume_kinds", "needs_files", "idempotent_start", "survives_outage", "call_timeout"),
-    *("poll_interval", "min_poll_interval", "max_concurrent_starts"),
+    *("poll_interval", "min_poll_interval", "max_concurrent_starts", "enforces_capacity"),
 )
 
 
@@ -187,7 +187,7 @@ class RuntimeProvider(Provider):
         worker = PodWorker(run, found, self._actions, self._group)
         if worker.has_run and worker.addresses:
             try:
-                worker.addresses = await self._actions.open_sandbox(run)
+                worker.addresses = (await self._actions.open_sandbox(run)).addresses
             except Exception as error:
                 self.context.log.warning("sandbox.adopt_failed", key=run.key, error=explain(error))
         (await self._left_by_others()).pop(run.key, None)

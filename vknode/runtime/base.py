@@ -6,6 +6,7 @@ from typing import Any
 from vknode.contract.pod import Pod
 from vknode.contract.provider import BaseProvider
 from vknode.contract.run import Run
+from vknode.contract.state import Sandbox
 from vknode.runtime import handlers
 
 
@@ -24,13 +25,18 @@ class ContainerRuntime(BaseProvider):
     """If True, vknode keeps the pod's volumes in the state directory, and sets
     `Mount.local_path`. It can do so for the kinds configMap, secret, downwardAPI, projected,
     emptyDir and hostPath."""
+    records_events: bool = True
+    """If True, each container gets the Events Created, Started and Killing, as on a kubelet.
+    False saves writes: a container gets Started once it shows as running, and the pod Killing."""
     skips_probes: bool = False
     """If True, probes and hooks pass at once, without a call of `perform`."""
 
-    async def open_sandbox(self, run: Run) -> Sequence[str]:
+    async def open_sandbox(self, run: Run) -> Sequence[str] | Sandbox:
         """Make sure that what a pod's containers share exists, and return the pod's addresses.
 
         `run` stands for the whole pod. Called before each start, and when a pod is adopted.
+        In a new sandbox, as after a reboot, init containers run again. vknode takes a sandbox
+        for new if its addresses have changed, or by the `started_at` of a `Sandbox`.
         """
         return ()
 

@@ -187,7 +187,7 @@ class PodWorker:
         actions, attempt, called = self._actions, idle.attempt + 1, False
         try:
             actions.host.admit(self.run)
-            self.addresses = await actions.open_sandbox(self.run)
+            self.addresses = (await actions.open_sandbox(self.run)).addresses
             pod = await actions.prepare(self.run, run, self.addresses)
             if pod.container(run.container).image != idle.image:  # changed during the pull
                 raise RetryLater("its image has changed", after=0, reason=Blocked().reason)

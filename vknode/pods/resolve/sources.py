@@ -15,6 +15,16 @@ from vknode.kube.objects import Object
 class Unresolvable(Exception):
     """A pod needs something that does not exist, for now. The message holds no secret."""
 
+    reason = "CreateContainerConfigError"
+
+
+class VolumeNotReady(Unresolvable):
+    reason = "FailedMount"
+
+
+def reason_for(error: Exception) -> str:
+    return error.reason if isinstance(error, Unresolvable) else Unresolvable.reason
+
 
 class Reference(NamedTuple):
     kind: Literal["configMap", "secret"]

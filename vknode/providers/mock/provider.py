@@ -39,6 +39,7 @@ class MockProvider(ContainerRuntime):
     volume_kinds = ("*",)
     needs_files = False
     skips_probes = True
+    records_events = False
     idempotent_start = True  # it runs nothing. A subclass that does should set False
     max_concurrent_starts = None
     poll_interval = 60  # every change comes with a hint
