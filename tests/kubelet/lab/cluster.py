@@ -1,0 +1,109 @@
+"""A cluster with everything but a node: control plane, registries, kube-proxy and CoreDNS.
+
+It runs inside the supervisor's namespaces and ends with them, so it stops nothing itself.
+"""
+
+import json
+import shutil
+import subprocess
+
+from tests.kubelet.lab import images, layout
+from tests.kubelet.lab.registry import serve_registry
+from tests.support.api import Api
+from tests.support.waiting import until
+from vknode import pki
+from vknode.local.control_plane import ControlPlane
+
+FEATURE_GATES = {"ContainerRestartRules": True}
+
+_COREFILE = """
+cluster.local in-addr.arpa {{
+    bind {address}
+    kubernetes cluster.local in-addr.arpa {{
+        kubeconfig {kubeconfig}
+        pods insecure
+    }}
+}}
+. {{
+    bind {address}
+    template ANY ANY {{
+        rcode NXDOMAIN
+    }}
+}}
+"""
+
+
+class _ReachableControlPlane(ControlPlane):
+    """Pods reach this one's API server, through the `kubernetes` Service."""
+
+    def _write_keys(self):
+        super()._write_keys()
+        addresses = ["127.0.0.1", layout.NODE_IP, "10.96.0.1"]
+        pair = pki.issue("kube-apiserver", issuer=self._ca, addresses=addresses)
+        self._write("server.crt", pair.certificate_pem)
+        self._write("server.key", pair.key_pem)
+
+    def _run(self, program, **flags):
+        if program == "kube-apiserver":
+            flags = {flag: value for flag, value in flags.items() if not flag.startswith("audit")}
+            flags |= {
+                "bind_address": "0.0.0.0",
+                "advertise_address": layout.NODE_IP,
+                "endpoint_reconciler_type": "lease",
+                "feature_gates": ",".join(f"{gate}={on}" for gate, on in FEATURE_GATES.items()),
+            }
+        super()._run(program, **flags)
+
+
+class Cluster:
+    def __init__(self):
+        self._programs = {}
+        self.control_plane = _ReachableControlPlane().__enter__()
+        self.api = Api(self.control_plane.kubeconfig)
+        self.extra_images = {}
+        catalogue = images.catalogue()
+        serve_registry(layout.REGISTRY, lambda name: self.extra_images.get(name) or catalogue(name))
+        serve_registry(layout.PRIVATE_REGISTRY, catalogue, layout.PRIVATE_LOGIN)
+        layout.ETCD.parent.mkdir(exist_ok=True)
+        shutil.copy(self.control_plane.bin_dir / "etcd", layout.ETCD)
+
+        kubeconfig = self.control_plane.kubeconfig
+        self.start(
+            "kube-proxy",
+            "kube-proxy",
+            f"--kubeconfig={kubeconfig}",
+            f"--cluster-cidr={layout.POD_CIDR}",
+            "--conntrack-max-per-core=0",  # the limit is the whole machine's
+            "--oom-score-adj=0",
+        )
+        corefile = _COREFILE.format(address=layout.NODE_IP, kubeconfig=kubeconfig)
+        self.start("coredns", "coredns", "-conf", write("Corefile", corefile))
+
+    def start(self, name, *command):
+        with (layout.LOGS / f"{name}.log").open("ab") as log:
+            self._programs[name] = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def stop(self, name):
+        program = self._programs.pop(name)
+        program.terminate()
+        program.wait(60)
+
+    def wait(self, condition, what, timeout=120):
+        """Like `until`, but it fails at once if one of the lab's programs has exited."""
+
+        def checked():
+            for name, program in list(self._programs.items()):
+                if program.poll() is not None:
+                    log = (layout.LOGS / f"{name}.log").read_text(errors="replace")
+                    raise AssertionError(f"{name} exited with {program.returncode}:\n{log[-2000:]}")
+            return condition()
+
+        return until(checked, what, timeout)
+
+
+def write(name, content):
+    """Write text, or anything else as JSON, in the lab's directory."""
+    path = layout.ROOT / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    return path

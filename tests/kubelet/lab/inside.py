@@ -1,0 +1,72 @@
+"""The lab's main program: `python -m tests.kubelet.lab.inside NODE`.
+
+It reads `job.json` from the log directory, runs those scenarios and writes `results.json`.
+"""
+
+import json
+import sys
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.kubelet.lab import images, layout
+from tests.kubelet.lab.cluster import Cluster
+from tests.kubelet.lab.nodes import NODES
+from tests.kubelet.manifests import sh
+from tests.kubelet.points import succeeded
+from tests.kubelet.scenario import Stage, load_scenarios
+from tests.kubelet.trial import Trial
+
+_CONCURRENCY = 24
+
+
+def _preload_images(cluster, node, kind):
+    trial = Trial(cluster, node, kind, "preload")
+    trial.open()
+    containers = (sh("true", f"c{i}", image=image) for i, image in enumerate(images.PRELOADED))
+    trial.run(*containers)
+    trial.wait(succeeded)
+
+
+def _attempt(trial, scenario):
+    began, error = time.monotonic(), None
+    try:
+        try:
+            trial.open()
+            scenario.steps(trial)
+        finally:
+            trial.close()
+    except AssertionError as failure:
+        error = str(failure)
+    except Exception:
+        error = traceback.format_exc()
+    print(f"{time.monotonic() - began:5.1f}s {scenario.id} {'FAILED' if error else ''}", flush=True)
+    return {"observation": trial.observation, "error": error}
+
+
+def main(kind):
+    began = time.monotonic()
+    expectations = json.loads((layout.LOGS / "job.json").read_text())
+    scenarios = [scenario for scenario in load_scenarios() if scenario.id in expectations]
+    cluster = Cluster()
+    node = NODES[kind](cluster)
+    if kind != "process":
+        _preload_images(cluster, node, kind)
+
+    def attempt(scenario):
+        trial = Trial(cluster, node, kind, scenario.id, expectations[scenario.id], scenario.racy)
+        return scenario.id, _attempt(trial, scenario)
+
+    results = {}
+    for stage in Stage:
+        print(f"{stage.name} begins at {time.monotonic() - began:.0f}s", flush=True)
+        batch = [scenario for scenario in scenarios if scenario.stage is stage]
+        batch.sort(key=lambda scenario: not scenario.slow)
+        with ThreadPoolExecutor(1 if stage is Stage.ALONE else _CONCURRENCY) as pool:
+            results.update(pool.map(attempt, batch))
+    (layout.LOGS / "results.json").write_text(json.dumps(results, indent=1))
+    print(f"done at {time.monotonic() - began:.0f}s", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

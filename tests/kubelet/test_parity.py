@@ -1,0 +1,42 @@
+"""Each scenario shows the same on vknode as on a real kubelet."""
+
+import difflib
+
+import pytest
+
+from tests.kubelet.differences import DIFFERENCES, expected_of
+from tests.kubelet.observation import applicable, render
+from tests.kubelet.results import flaws
+from tests.kubelet.scenario import BOTH, load_scenarios
+
+pytestmark = pytest.mark.kubelet
+
+CASES = [
+    pytest.param(provider, scenario, id=f"{provider}-{scenario.id}")
+    for provider in BOTH
+    for scenario in load_scenarios()
+    if provider in scenario.on
+]
+
+
+def fail(*lines):
+    pytest.fail("\n".join(lines), pytrace=False)
+
+
+@pytest.mark.parametrize(("provider", "scenario"), CASES)
+def test_same(results, provider, scenario):
+    reference = results.of_kubelet(scenario)
+    if problems := flaws(scenario, reference):
+        shown = render(reference["observation"])
+        fail("broken on the kubelet:", *problems, *shown, f"logs: {results.logs('kubelet')}")
+
+    expected = expected_of(provider, scenario, reference["observation"])
+    if any(provider in entry.on and scenario.id in entry.instead for entry in DIFFERENCES):
+        assert expected != applicable(reference["observation"], provider), "a stale difference"
+
+    result = results.of_provider(provider, scenario)
+    old, new = render(expected), render(result["observation"])
+    diff = list(difflib.unified_diff(old, new, "expected", provider, lineterm="", n=1))
+    if result["error"] or diff:
+        diff = diff if result["observation"] else []
+        fail(result["error"] or "it differs", *diff, f"logs: {results.logs(provider)}")

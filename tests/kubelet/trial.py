@@ -1,0 +1,161 @@
+"""One run of one scenario on one node, in a namespace of its own."""
+
+import hashlib
+import json
+import subprocess
+import time
+
+from tests.kubelet.lab import layout
+from tests.kubelet.manifests import HOST_SHARED, mount, volume
+from tests.kubelet.observation import Snapshot, applicable, normalise, without
+from tests.support.api import tls_of
+from tests.support.space import Space
+
+FINALIZER = {"finalizers": ["example.com/keep"]}
+"""Metadata with which the last status of a deleted pod can be observed."""
+
+_DEADLINE = 90
+_POLL = 0.3
+_STEADY_FOR = 1.5
+"""Status, Events and logs travel separately, so an observation must stay the same for this long."""
+_CATCH_UP = 10
+"""How long after its stable point an observation may take to become what is expected."""
+_CLUSTER_KINDS = {
+    "PersistentVolume": "/api/v1/persistentvolumes",
+    "RuntimeClass": "/apis/node.k8s.io/v1/runtimeclasses",
+}
+
+
+class Trial:
+    def __init__(self, cluster, node, kind, scenario_id, expected=None, racy=()):
+        self.cluster, self.api, self.node = cluster, cluster.api, node
+        self.observation = {}
+        self._kind, self._expected, self._racy = kind, expected, racy
+        # Short enough to be part of a host name.
+        prefix = scenario_id.partition("-")[2][:18].replace("_", "-") or scenario_id
+        self.namespace = f"{prefix}-{hashlib.sha256(scenario_id.encode()).hexdigest()[:4]}"
+        self.shared = layout.HOST_PATHS / self.namespace
+        self._tls = tls_of(cluster.control_plane.kubeconfig)
+
+    def open(self):
+        self.shared.mkdir(parents=True)
+        self.shared.chmod(0o777)
+        self.space = Space(self.api, self.namespace)
+
+    def close(self):
+        """Delete the pods that still use the node, and wait until it has let go of them."""
+
+        def active():
+            pods = self.space.pods()
+            return [pod for pod in pods if pod["status"]["phase"] not in ("Succeeded", "Failed")]
+
+        for pod in active():
+            self.delete(pod["metadata"]["name"], grace=1)
+        self.until(lambda: not active(), "the scenario's pods to be deleted")
+
+    def create(self, *objects):
+        for body in map(self._in_namespace, objects):
+            path = _CLUSTER_KINDS.get(body["kind"]) or self.space.path(f"{body['kind'].lower()}s")
+            self.api.create(path, body)
+
+    def run(self, *containers, name="pod", metadata=None, **spec):
+        """Create a pod. By default it is bound to the node, never restarts and has no token."""
+
+        def sharing(containers):
+            return [
+                {**entry, "volumeMounts": [mount("shared"), *entry.get("volumeMounts", ())]}
+                for entry in containers
+            ]
+
+        spec = {
+            "nodeName": layout.NODE,
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": False,
+            **spec,
+            "initContainers": sharing(spec.get("initContainers", ())),
+            "containers": sharing(containers),
+            "volumes": [volume("shared", hostPath={"path": HOST_SHARED}), *spec.get("volumes", ())],
+        }
+        self.create({"kind": "Pod", "metadata": {"name": name, **(metadata or {})}, "spec": spec})
+
+    def patch(self, body, name="pod", kind="pods", subresource=""):
+        path = f"{self.space.path(kind, name)}/{subresource}".rstrip("/")
+        self.api.patch(path, self._in_namespace(body))
+
+    def delete(self, name="pod", grace=None):
+        self.space.delete(name, grace)
+
+    def touch(self, name):
+        """Make a file in `/shared`."""
+        (self.shared / name).touch()
+
+    def kubectl_command(self, *arguments):
+        kubeconfig = self.cluster.control_plane.kubeconfig
+        return ["kubectl", f"--kubeconfig={kubeconfig}", f"-n={self.namespace}", *arguments]
+
+    def kubectl(self, *arguments, stdin=""):
+        """Its exit code and standard output, as one text."""
+        command = self.kubectl_command(*arguments)
+        done = subprocess.run(
+            command, input=stdin, capture_output=True, text=True, timeout=_DEADLINE
+        )
+        return f"{done.stdout}exit {done.returncode}"
+
+    def note(self, name, value):
+        """Add a fact of the scenario's own to the observation."""
+        self.observation[f"note/{name}"] = normalise(value, self.namespace)
+
+    def until(self, condition, what, timeout=_DEADLINE):
+        deadline = time.monotonic() + timeout
+        while not (result := condition()):
+            assert time.monotonic() < deadline, f"waited {timeout}s for {what}"
+            time.sleep(_POLL)
+        return result
+
+    def wait(self, point, name="pod"):
+        """Return a snapshot in which the point is reached. If none comes, observe and fail."""
+        deadline = time.monotonic() + _DEADLINE
+        while not point.reached(seen := self._snapshot(name)):
+            if seen.status.get("phase") in ("Succeeded", "Failed"):
+                deadline = min(deadline, time.monotonic() + 2 * _CATCH_UP)
+            if time.monotonic() > deadline:
+                self.observation |= self._facts(seen, name)
+                message = seen.status.get("message", "")
+                raise AssertionError(f"{name} never reached: {point.description}. {message}")
+            time.sleep(_POLL)
+        return seen
+
+    def observe(self, point, name="pod", label=None):
+        """Wait for the point, and record the pod's facts under `label` once they are steady."""
+        label = label or name
+        facts = self._facts(self.wait(point, name), label)
+        began = changed = time.monotonic()
+        while True:
+            time.sleep(_STEADY_FOR / 2)
+            latest, now = self._facts(self.wait(point, name), label), time.monotonic()
+            if latest != facts:
+                facts, changed = latest, now
+            steady = now - changed >= _STEADY_FOR
+            if steady and (self._is_complete(facts, label) or now - began > _CATCH_UP):
+                break
+            assert now - began < _DEADLINE, f"{name} keeps changing after {point.description}"
+        self.observation |= facts
+
+    def _is_complete(self, facts, label):
+        if self._expected is not None:
+            return facts == {k: v for k, v in self._expected.items() if k.startswith(f"{label}/")}
+        # A kubelet reports a finished pod twice: before and after it has stopped the sandbox.
+        finished = facts.get(f"{label}/phase") in ("Succeeded", "Failed")
+        return not (
+            finished and facts.get(f"{label}/condition.PodReadyToStartContainers") == "True"
+        )
+
+    def _snapshot(self, name):
+        return Snapshot(self.space, name, self.shared / "journal", self._tls)
+
+    def _facts(self, seen, label):
+        facts = {f"{label}/{k}": normalise(v, self.namespace) for k, v in seen.facts().items()}
+        return without(applicable(facts, self._kind), self._racy)
+
+    def _in_namespace(self, body):
+        return json.loads(json.dumps(body).replace("NAMESPACE", self.namespace))
