@@ -111,7 +111,7 @@ def test_slow_refusals_count_up_one_event(space, start_agent, cloud):
     until(lambda: [event["count"] for event in warnings(space)] == [3], "one Event, three times")
 
 
-@pytest.mark.parametrize(("reason", "kind"), [("Queued", "Normal"), ("ErrImagePull", "Warning")])
+@pytest.mark.parametrize(("reason", "kind"), [("Queued", "Normal"), ("ErrNoQuota", "Warning")])
 def test_queueing_is_normal(space, start_agent, cloud, reason, kind):
     cloud.state = Waiting(reason=reason, message="waiting for a free slot")
     start_agent(cloud.provider)

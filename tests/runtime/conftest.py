@@ -64,7 +64,7 @@ class Bench:
         self.provider.workers[KEY].run_containers(self.run)
 
     async def _resolve(self, run, addresses):
-        return plain_pod(self.run.manifest)
+        return plain_pod(run.manifest)
 
     async def _poll(self):
         while True:

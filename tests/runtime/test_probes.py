@@ -30,9 +30,9 @@ async def test_readiness_starts_failed_and_follows_its_thresholds(bench):
             await anyio.sleep_until(second + 0.5)
             ready += [second] * bench.state.containers["main"].ready
     assert (ready[0], ready[-1]) == (25, 64)
-    assert bench.events[0] == (
-        "Unhealthy",
-        "The readiness probe of container main failed: exit code 1",
+    assert (
+        dict(bench.events)["Unhealthy"]
+        == "The readiness probe of container main failed: exit code 1"
     )
 
 
@@ -141,3 +141,28 @@ async def test_a_pre_empted_container_takes_its_pod_along(bench, monkeypatch):
         )
         await anyio.sleep(30)
     assert (bench.state.preempted, bench.order("start")) == (True, [(0, "a"), (0, "b")])
+
+
+async def test_an_exec_probe_has_literal_variables_expanded_and_a_hook_has_not(bench):
+    bench.answers = {"yes": lambda now: 0, "$(WORD)": lambda now: 0}
+    checks = {"readinessProbe": probe("$(WORD)"), "lifecycle": {"postStart": action("$(WORD)")}}
+    async with bench.pod(containers=[container(env=[{"name": "WORD", "value": "yes"}], **checks)]):
+        await anyio.sleep(5)
+    assert bench.order("exec") == [(0, "$(WORD)"), (0, "yes")]
+
+
+async def test_a_probe_of_an_unknown_port_warns_and_counts_neither_way(bench):
+    main = container(livenessProbe={"tcpSocket": {"port": "nope"}} | DEFAULTS)
+    async with bench.pod(containers=[main]):
+        await anyio.sleep(100)
+    assert bench.order("stop") == []
+    assert "no port named 'nope'" in dict(bench.events)["Unhealthy"]
+
+
+async def test_all_pre_stop_hooks_begin_at_once_and_only_a_sidecars_signal_waits(bench):
+    bench.answers, bench.stop_takes = {"hook": lambda now: 0}, {"main": 3}
+    side = container("side", restartPolicy="Always", lifecycle={"preStop": action("hook")})
+    async with bench.pod(initContainers=[side], containers=[container()]):
+        await bench.provider.stop(bench.run, 30)
+        await anyio.sleep(60)
+    assert (bench.times("exec", "hook"), bench.order("stop")) == ([0], [(0, "main"), (3, "side")])

@@ -8,8 +8,33 @@ from vknode.contract.state import Ended, Gone, Lost
 _BACKOFF_RESET = 600
 
 
-def wants_restart(policy: str, *, succeeded: bool) -> bool:
-    return policy == "Always" or (policy == "OnFailure" and not succeeded)
+def wants_restart(container: Mapping[str, Any], policy: str, exit_code: int | None) -> bool:
+    """`policy` is the pod's. A container's own rules come first, and then its own policy."""
+    for rule in container.get("restartPolicyRules", ()):
+        codes = rule.get("exitCodes", {})
+        listed = (137 if exit_code is None else exit_code) in codes.get("values", ())
+        if rule["action"] == "Restart" and listed == (codes.get("operator") == "In"):
+            return True
+    policy = container.get("restartPolicy", policy)
+    return policy == "Always" or (policy == "OnFailure" and exit_code != 0)
+
+
+def restarts_pod(spec: Mapping[str, Any], ended: Ended) -> bool:
+    """Whether a pod is run again after its whole run has ended."""
+
+    def exit_code(container: Mapping[str, Any]) -> int | None:
+        end = ended.containers.get(container["name"], ended)
+        return end.exit_code if isinstance(end, Ended) else None
+
+    failed_inits = [
+        init
+        for init in spec.get("initContainers", ())
+        if isinstance(ended.containers.get(init["name"]), Ended)
+        and exit_code(init) != 0
+        and not is_sidecar(init)
+    ]
+    deciding = failed_inits or spec["containers"]
+    return any(wants_restart(one, spec["restartPolicy"], exit_code(one)) for one in deciding)
 
 
 def next_streak(streak: int, ended: Ended) -> int:

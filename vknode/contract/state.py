@@ -9,6 +9,7 @@ from datetime import datetime
 from types import MappingProxyType
 from typing import TypeAlias
 
+FAILED_MOUNT = "FailedMount"
 _NO_CONTAINERS: Mapping[str, "Waiting | Running | Ended"] = MappingProxyType({})
 
 

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 Object: TypeAlias = dict[str, Any]
 
+STATUS_LISTS = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
+
 
 def name_of(obj: Object) -> str:
     return str(obj["metadata"]["name"])
@@ -42,10 +44,11 @@ def is_terminal(pod: Object) -> bool:
 
 
 def container_statuses_of(pod: Mapping[str, Any] | None) -> dict[str, Object]:
-    """By name, init containers included."""
+    """By name, init and ephemeral containers included."""
     status = (pod or {}).get("status", {})
-    statuses = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
-    return {container["name"]: container for container in statuses}
+    return {
+        container["name"]: container for key in STATUS_LISTS for container in status.get(key) or ()
+    }
 
 
 def full_name_of(obj: Object) -> str:

@@ -10,7 +10,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from vknode import clock
-from vknode.contract.pod import containers_of
+from vknode.contract.edits import all_containers_of
 from vknode.contract.run import Run
 from vknode.kube.objects import Object, container_statuses_of
 from vknode.kubelet_api.auth import Authorizer
@@ -144,7 +144,9 @@ class Routes:
         if not found:
             raise web.HTTPNotFound(text=f"pod {path['pod']!r} is not on this node")
         run = replace(found[0], container=path.get("container", ""))
-        if run.container and all(c["name"] != run.container for c in containers_of(run.manifest)):
+        if run.container and all(
+            c["name"] != run.container for c in all_containers_of(run.manifest)
+        ):
             raise web.HTTPBadRequest(text=f"there is no {_named(run)}")
         return run, found[1]
 

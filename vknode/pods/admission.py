@@ -1,30 +1,45 @@
-"""Why a pod may not run here. Such a pod waits: a Failed one would be re-created without end."""
+"""Why a pod may not run here.
+
+A pod that does not fit or match the node fails, as on a kubelet, so that its owner tries elsewhere.
+Any other waits: the scheduler would send each replacement here again, without end.
+"""
 
 from collections.abc import Collection, Iterator
 
 from vknode.contract.pod import containers_of
 from vknode.contract.provider import overrides
-from vknode.contract.restarts import is_sidecar
 from vknode.contract.state import Blocked
 from vknode.errors import explain
 from vknode.kube.objects import Object
+from vknode.pods.fit import Footprint, misfits, missing_resources
 from vknode.pods.resolve.volumes import is_default_token, kind_of, mountable
+from vknode.pods.status.pod import Rejection
 from vknode.provider_client import ProviderClient
 from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.handlers import handlers_of
 
 
 def refusal(
-    pod: Object, node: Object, our_taints: Collection[str], provider: ProviderClient
-) -> Blocked | None:
-    """The first reason that applies. The provider is asked last."""
+    pod: Object,
+    node: Object,
+    our_taints: Collection[str],
+    provider: ProviderClient,
+    others: Collection[Footprint] | None,
+) -> Blocked | Rejection | None:
+    """The first reason that applies. `others` is None if the pod's fit is not to be checked."""
     if taint := _evaded_taint(pod, node, our_taints):
         message = f"a DaemonSet runs on this virtual node only if it tolerates {taint} by key"
         return Blocked(reason="NotTolerated", message=message)
+    for reason, message in misfits(pod, node, others) if others is not None else ():
+        return Rejection(reason, f"Pod was rejected: {message}")
     if features := ", ".join(_undeclared(pod, provider)):
         message = f"provider {provider.spec.name} does not support {features}"
         return Blocked(reason="Unsupported", message=message)
-    return provider_refusal(pod, provider)
+    if refused := provider_refusal(pod, provider):
+        return refused
+    if others is not None and (missing := missing_resources(pod, node)):
+        return Blocked(reason="Refused", message=f"the node has no {', '.join(missing)}")
+    return None
 
 
 def provider_refusal(pod: Object, provider: ProviderClient) -> Blocked | None:
@@ -38,11 +53,11 @@ def provider_refusal(pod: Object, provider: ProviderClient) -> Blocked | None:
     return Blocked(reason="Refused", message=message) if why else None
 
 
-def ignored(pod: Object, provider: ProviderClient) -> str | None:
-    """What will not be carried out, though the pod may run."""
+def ignored(pod: Object, provider: ProviderClient) -> Iterator[tuple[str, str]]:
+    """Warnings about what will not be carried out, though the pod may run."""
+    name = provider.spec.name
     if not provider.declared.runs_probes and any(any(handlers_of(c)) for c in containers_of(pod)):
-        return f"provider {provider.spec.name} does not carry out probes or lifecycle hooks"
-    return None
+        yield "ProbesIgnored", f"provider {name} does not carry out probes or lifecycle hooks"
 
 
 def _evaded_taint(pod: Object, node: Object, ours: Collection[str]) -> str | None:
@@ -64,13 +79,7 @@ def _undeclared(pod: Object, provider: ProviderClient) -> Iterator[str]:
 
 def _beyond(runtime: ContainerRuntime, pod: Object) -> Iterator[str]:
     """What the pod asks of its containers that vknode cannot do on this runtime."""
-    sidecars = list(filter(is_sidecar, pod["spec"].get("initContainers", ())))
     we_perform = not runtime.skips_probes and type(runtime).perform is ContainerRuntime.perform
-    for container in containers_of(pod):
-        if "restartPolicy" in container and container not in sidecars:
-            yield "a container's own restartPolicy is not supported"
-        for handler in handlers_of(container) if we_perform else ():
-            if "grpc" in handler:
-                yield "gRPC probes are not supported"
-            if "exec" in handler and not overrides(runtime, "exec"):
-                yield "exec probes and hooks are not supported"
+    handlers = (handler for container in containers_of(pod) for handler in handlers_of(container))
+    if we_perform and not overrides(runtime, "exec") and any("exec" in h for h in handlers):
+        yield "exec probes and hooks are not supported"

@@ -78,7 +78,12 @@ class PodController:
         self._poller = Poller(provider)
         self._resolver = Resolver(connection, provider, hosts)
         self._publisher = Publisher(
-            connection.requests, self._informer, recorder, provider.spec.name, hosts
+            connection.requests,
+            self._informer,
+            recorder,
+            provider.spec.name,
+            hosts,
+            provider.runtime,
         )
         self._reconciler = Reconciler(
             provider=provider,
@@ -87,6 +92,8 @@ class PodController:
             resolver=self._resolver,
             slots=Slots(provider.declared.max_concurrent_starts, self._wake),
             find_node=self._node,
+            read_node=lambda name: connection.requests.get(f"/api/v1/nodes/{name}"),
+            pods_on=self._by_node.__getitem__,
             taint_keys=options.taint_keys,
         )
         provider.on_changed, provider.on_event = self._poller.hint, self._record_event
@@ -136,10 +143,11 @@ class PodController:
 
     async def _resolve_container(self, run: Run, addresses: Sequence[str]) -> Pod:
         pod = self._owner_of(run.key)
-        assert pod
+        assert pod and run.manifest  # noqa: PT018
+        manifest = pod.manifest | {"spec": run.manifest["spec"]}
         try:
             return await self._resolver.for_container(
-                pod.manifest, self._node(pod.node), pod.needs, run.container, addresses
+                manifest, self._node(pod.node), pod.needs, run.container, addresses
             )
         except (Unresolvable, ApiError) as error:
             raise RetryLater(str(error), reason=reason_for(error)) from error

@@ -9,6 +9,7 @@ from vknode.contract.run import Run
 from vknode.contract.state import Ended, Lost, State
 from vknode.kube.objects import Object
 from vknode.pods.actions import Done, Failed, Reported
+from vknode.pods.fit import Footprint
 from vknode.pods.resolve.resolver import Needs
 from vknode.pods.state import Finished, PodState, Starting
 
@@ -27,6 +28,8 @@ class PodEntry:
     """Of the provider call whose result the reconciler has yet to take."""
     result: Done | Failed | None = None
     news: Reported | None = None
+    footprint: Footprint | None = None
+    """From its admission to its end, if the provider enforces capacity."""
     needs: Needs = field(default_factory=Needs)
     warnings: set[tuple[str, str]] = field(default_factory=set)
     """Those that have been shown, so that each is shown once."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from vknode.clock import Now
 from vknode.contract.answers import as_text, blocked_by
 from vknode.contract.provider import stop_interval
-from vknode.contract.restarts import lost, restart_delay, wants_restart
+from vknode.contract.restarts import lost, restart_delay, restarts_pod
 from vknode.contract.state import (
     Blocked,
     Ended,
@@ -49,7 +49,7 @@ from vknode.pods.state import (
     Unconfirmed,
     Unstarted,
 )
-from vknode.pods.status.pod import PodFailure, between_attempts, failure_of, succeeded
+from vknode.pods.status.pod import PodFailure, Rejection, between_attempts, failure_of
 
 _PATIENCE = 1.5  # before a pod shows that it is waiting
 _QUICK = 1  # a refused start that is tried again sooner keeps its record and its slot
@@ -94,6 +94,8 @@ def _pending(state: Pending, pod: Situation, event: Event, now: Now) -> Step:
     match event:
         case Done(do.Admit(), None):
             return step(Queued(checkpoint, state.retry, now.monotonic + _PATIENCE), pod, None, now)
+        case Done(do.Admit(), Rejection() as rejection):
+            return step(Finished(checkpoint, Lost(), rejection, ()), pod, None, now)
         case Done(do.Admit(), refusal):
             return Step(state, [do.Publish(refusal)])
         case Failed(do.Admit()):
@@ -247,8 +249,7 @@ def _active(state: Active, pod: Situation, event: Event, now: Now) -> Step:
 def _ended(checkpoint: Checkpoint, ended: Ended, pod: Situation, now: Now) -> Step:
     """The run has ended by itself. It is stopped all the same, so that nothing more is billed."""
     release = () if isinstance(ended, Lost) else (do.Stop(0),)
-    failure, policy = failure_of(ended), pod.manifest["spec"]["restartPolicy"]
-    if failure or not wants_restart(policy, succeeded=succeeded(pod.manifest, ended)):
+    if (failure := failure_of(ended)) or not restarts_pod(pod.manifest["spec"], ended):
         return step(Finished(checkpoint, ended, failure, release), pod, None, now)
     show = (do.Record(between_attempts(ended)),) if checkpoint.stage is Stage.STARTED else ()
     todo = (*show, *release, *_remove_previous(checkpoint))
@@ -271,7 +272,8 @@ def _begin_stopping(
     checkpoint: Checkpoint, report: Present | None, pod: Situation, now: Now
 ) -> Step:
     taken = step(Stopping(checkpoint, report, _overdue(pod, now)), pod, None, now)
-    if checkpoint.stage is Stage.STARTED and not pod.terminal:
+    by_container = pod.runtime and pod.runtime.records_events
+    if checkpoint.stage is Stage.STARTED and not (pod.terminal or by_container):
         return _announcing(do.Announce("Killing", "Stopping the pod"), taken)
     return taken
 

@@ -6,7 +6,7 @@ pod's entry, as the poller leaves its reports, and queues the pod for another tu
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import anyio
@@ -16,19 +16,34 @@ from anyio.abc import TaskGroup
 from vknode import clock
 from vknode.concurrency.controller import Outcome, Recheck, Result
 from vknode.concurrency.slots import Slots
-from vknode.contract.state import State
+from vknode.contract.edits import without_resize
+from vknode.contract.state import FAILED_MOUNT, Blocked, RetryLater, State
 from vknode.errors import explain
 from vknode.kube.errors import ApiError, Conflict, NotFound
-from vknode.kube.objects import Object
+from vknode.kube.objects import Object, is_terminal, phase_of
 from vknode.pods import actions as do
 from vknode.pods import admission, lifecycle
 from vknode.pods.actions import Done, Event, Failed, Reported
+from vknode.pods.checkpoint import Checkpoint
 from vknode.pods.entry import PodEntry
+from vknode.pods.fit import Footprint
 from vknode.pods.poller import Poller
 from vknode.pods.resolve.resolver import Resolver
 from vknode.pods.resolve.sources import Unresolvable
 from vknode.pods.situation import Situation
-from vknode.pods.state import Active, PodState, Queued, Recording, Starting, Stopping, Unconfirmed
+from vknode.pods.state import (
+    Active,
+    Finished,
+    Pending,
+    PodState,
+    Queued,
+    Recording,
+    Removing,
+    Starting,
+    Stopping,
+    Unconfirmed,
+)
+from vknode.pods.status.pod import Rejection
 from vknode.pods.status.publisher import Publisher
 from vknode.provider_client import ProviderClient
 
@@ -45,6 +60,8 @@ class Reconciler:
     resolver: Resolver
     slots: Slots
     find_node: Callable[[str], Object]
+    read_node: Callable[[str], Awaitable[Object]]
+    pods_on: Callable[[str], Iterable[PodEntry]]
     taint_keys: Collection[str]
 
     async def reconcile(self, pod: PodEntry, calls: TaskGroup) -> Outcome:
@@ -71,6 +88,10 @@ class Reconciler:
         before, pod.state = pod.key, state
         if not isinstance(state, Queued | Recording | Starting):
             self.slots.release(pod.uid)
+        if isinstance(state, Finished | Removing) or is_terminal(pod.manifest):
+            pod.footprint = None
+        elif self.provider.declared.enforces_capacity and _is_admitted(pod):
+            pod.footprint = pod.footprint or Footprint.of(pod.manifest)
         may_exist = isinstance(state, Starting | Unconfirmed | Active | Stopping)
         if before != pod.key or not may_exist:
             self.poller.forget(before, pod)
@@ -103,6 +124,7 @@ class Reconciler:
             manifest=pod.manifest,
             in_api=pod.in_api,
             provider=self.provider.declared,
+            runtime=self.provider.runtime,
             takes_updates=self.provider.takes_updates,
             provider_ready=bool(health.healthy) and self.poller.has_polled.value,
             outage=health.cause if health.healthy is False else "",
@@ -133,21 +155,34 @@ class Reconciler:
     async def _ask(self, pod: PodEntry, action: do.Action) -> object:
         match action:
             case do.Admit():
-                node = self.find_node(pod.node)
-                refusal = admission.refusal(pod.manifest, node, self.taint_keys, self.provider)
-                if not refusal and (ignored := admission.ignored(pod.manifest, self.provider)):
-                    self.publisher.record_warning(pod, "ProbesIgnored", ignored)
-                return refusal
+                return await self._admit(pod)
             case do.TakeSlot():
                 return self.slots.take(pod.uid)
             case do.Resolve(starting):
                 node = self.find_node(pod.node)
-                return await self.resolver.for_pod(pod.manifest, node, pod.needs, starting=starting)
+                manifest = without_resize(pod.manifest) if starting else pod.manifest
+                return await self.resolver.for_pod(manifest, node, pod.needs, starting=starting)
             case do.Record(report):
                 await self.publisher.record(pod, report)
             case do.Delete():
                 await self.publisher.delete(pod)
         return None
+
+    async def _admit(self, pod: PodEntry) -> Blocked | Rejection | None:
+        """Nothing may be awaited between a pod's admission and its taking room on the node."""
+
+        def refusal_on(node: Object) -> Blocked | Rejection | None:
+            others = None
+            if self.provider.declared.enforces_capacity and not pod.footprint:
+                others = [other.footprint for other in self.pods_on(pod.node) if other.footprint]
+            return admission.refusal(pod.manifest, node, self.taint_keys, self.provider, others)
+
+        if isinstance(refusal := refusal_on(self.find_node(pod.node)), Rejection):
+            # This is final, and the scheduler may have seen a later Node than our watch has.
+            refusal = refusal_on(await self.read_node(pod.node))
+        for warning in () if refusal else admission.ignored(pod.manifest, self.provider):
+            self.publisher.record_warning(pod, *warning)
+        return refusal
 
     async def _call_in_background(
         self, pod: PodEntry, call: do.Call, scope: anyio.CancelScope
@@ -157,7 +192,9 @@ class Reconciler:
                 result: Done | Failed = Done(call, await self._call(pod, call))
             except Exception as error:
                 if not isinstance(call, do.Start):  # else the pod's status shows it
-                    self.publisher.record_warning(pod, "ProviderError", explain(error))
+                    failed_mount = isinstance(error, RetryLater) and error.reason == FAILED_MOUNT
+                    reason = FAILED_MOUNT if failed_mount else "ProviderError"
+                    self.publisher.record_warning(pod, reason, explain(error))
                 result = Failed(call, error)
             if pod.call is scope:
                 pod.result = result
@@ -183,6 +220,13 @@ class Reconciler:
             )
         elif not isinstance(error, Conflict | NotFound):  # for those, the watch brings the news
             self.publisher.record_warning(pod, "FailedSync", explain(error))
+
+
+def _is_admitted(pod: PodEntry) -> bool:
+    """By this agent or an earlier one. With `idempotent_start`, only the status may show it."""
+    if not isinstance(pod.state, Pending) or pod.state.checkpoint != Checkpoint():
+        return True
+    return phase_of(pod.manifest) == "Running"
 
 
 def _is_expected(error: Exception) -> bool:

@@ -8,6 +8,8 @@ from vknode.clock import Now
 from vknode.contract.pod import Pod
 from vknode.contract.provider import Provider
 from vknode.kube.objects import Object, is_terminal
+from vknode.runtime.base import ContainerRuntime
+from vknode.runtime.containers import LEAST_GRACE
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -17,6 +19,8 @@ class Situation:
     in_api: bool
     provider: Provider
     """Only its declarations are read."""
+    runtime: ContainerRuntime | None
+    """The same, if the provider is one."""
     takes_updates: bool
     provider_ready: bool
     """Whether the ping succeeds, and the runs of an earlier agent have been asked about."""
@@ -39,7 +43,7 @@ class Situation:
     def grace(self) -> float:
         default = self.manifest["spec"].get("terminationGracePeriodSeconds", 30)
         grace = self.manifest["metadata"].get("deletionGracePeriodSeconds", default)
-        return float(grace) if self.in_api else 0
+        return max(float(grace) if self.in_api else 0, LEAST_GRACE if self.runtime else 0)
 
     def time_left(self, now: Now) -> float:
         """Until `activeDeadlineSeconds` is reached."""

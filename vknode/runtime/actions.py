@@ -16,7 +16,7 @@ from vknode.contract.answers import Warn, checked, checked_sandbox
 from vknode.contract.pod import Pod, containers_of
 from vknode.contract.provider import overrides, stop_interval
 from vknode.contract.run import Run
-from vknode.contract.state import Ended, RetryLater, Sandbox, State
+from vknode.contract.state import FAILED_MOUNT, Ended, RetryLater, Sandbox, State
 from vknode.errors import explain
 from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.volumes import LocalVolumes
@@ -39,7 +39,8 @@ class Host:
     admit: Callable[[Run], None] = lambda run: None
     """Raises RetryLater if no container of this pod may start."""
     resolve: Callable[[Run, Sequence[str]], Awaitable[Pod]] = _no_pod
-    """The pod at these addresses, with fresh variables for `run.container`. Raises RetryLater."""
+    """The run's pod at these addresses, with fresh variables for `run.container`, if any. Raises
+    RetryLater."""
     worker_changed: Callable[[str], None] = lambda key: None
     bad_answer: Callable[[str, str], None] = lambda key, problem: None
 
@@ -70,10 +71,17 @@ class Actions:
         answer = await self.call(self.runtime.open_sandbox, whole)
         return checked_sandbox(answer, self.warner(whole))
 
+    async def write_volumes(self, whole: Run, pod: Pod) -> None:
+        try:
+            if self.volumes:
+                await self.call(self.volumes.update, whole, pod)
+        except (OSError, ValueError) as error:
+            raise RetryLater(explain(error), reason=FAILED_MOUNT) from error
+
     async def prepare(self, whole: Run, run: Run, addresses: Sequence[str]) -> Pod:
         """Pull the image, and only then read the variables, which a long pull would outdate."""
         if type(self.runtime).pull is not ContainerRuntime.pull:
-            pod = await self.host.resolve(whole, addresses)
+            pod = await self.host.resolve(replace(run, container=""), addresses)
             try:
                 await self._calls.call(
                     run.key, partial(self.runtime.pull, run, pod), _PULL_DEADLINE

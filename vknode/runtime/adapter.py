@@ -89,8 +89,7 @@ class RuntimeProvider(Provider):
 
     async def update(self, run: Run, pod: Pod) -> None:
         pod = pod.with_addresses((await self._worker(run)).addresses)
-        if self._volumes:
-            await self._actions.call(self._volumes.update, run, pod)
+        await self._actions.write_volumes(run, pod)
         if overrides(self.runtime, "update"):
             await self._actions.call(self.runtime.update, run, pod)
 
@@ -187,7 +186,7 @@ class RuntimeProvider(Provider):
         worker = PodWorker(run, found, self._actions, self._group)
         if worker.has_run and worker.addresses:
             try:
-                worker.addresses = (await self._actions.open_sandbox(run)).addresses
+                await worker.open_sandbox()
             except Exception as error:
                 self.context.log.warning("sandbox.adopt_failed", key=run.key, error=explain(error))
         (await self._left_by_others()).pop(run.key, None)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any, NamedTuple, Self
 
 from vknode.clock import Now
@@ -13,20 +14,22 @@ from vknode.runtime.state import (
     Alive,
     ContainerState,
     Idle,
+    Killable,
     KillRequest,
     Preparing,
     Starting,
     Unconfirmed,
 )
 
-_LEAST_GRACE = 2
+LEAST_GRACE = 1
+_LEAST_BEFORE_KILL = 2
 
 
 class Task(NamedTuple):
     """Something that should be running. A task that differs in any field is another task."""
 
     kind: str
-    """`start`, `stop`, `announce`, `wake`, or a hook or probe as the pod spec spells it."""
+    """`start`, `stop`, `wake`, or a hook or probe as the pod spec spells it."""
     position: int = 0
     attempt: int = 0
     image: str = ""
@@ -47,6 +50,34 @@ class Containers:
     may_start: bool = False
     kill: KillRequest | None = None
     """Set once the whole pod is stopping."""
+    outdated: frozenset[tuple[int, int]] = frozenset()
+    """The positions and attempts of the containers that ran in an earlier sandbox."""
+
+    def with_specs(self, specs: Sequence[dict[str, Any]]) -> Self:
+        """Images may have changed, and ephemeral containers may have been added."""
+        added = len(specs) - len(self.specs)
+        return replace(
+            self,
+            specs=[*specs, *self.specs[len(specs) :]],
+            roles=[*self.roles, *[Role.EPHEMERAL] * added],
+            states=[*self.states, *[Idle()] * added],
+        )
+
+    def in_sandbox(self, started_at: datetime | None, *, moved: bool) -> Self:
+        """Mark what ran before this sandbox. A pod that may not restart runs nothing twice."""
+
+        def is_older(facts: Present | None) -> bool:
+            began = getattr(facts, "started_at", None) or getattr(facts, "finished_at", None)
+            if not (began and started_at):
+                return bool(facts) and moved
+            return int(began.timestamp()) < int(started_at.timestamp())  # as the API has them
+
+        older = {
+            (position, to.attempt_of(state))
+            for position, state in enumerate(self.states)
+            if self.policy != "Never" and is_older(to.latest(state))
+        }
+        return replace(self, outdated=self.outdated | older)
 
     def with_state(self, position: int, state: ContainerState) -> Self:
         return replace(self, states=[*self.states[:position], state, *self.states[position + 1 :]])
@@ -62,8 +93,8 @@ class Containers:
             self = replace(
                 self, states=[to.with_image(s, spec["image"], kill_at) for s, spec in pairs]
             )
-        decision = self.decide(now.monotonic)
-        kill = self.kill or (KillRequest(at=now.monotonic + self.grace) if decision.over else None)
+        decision, grace = self.decide(now.monotonic), max(self.grace, LEAST_GRACE)
+        kill = self.kill or (KillRequest(at=now.monotonic + grace) if decision.over else None)
         states = [self._next(position, decision, kill, now) for position in range(len(self.states))]
         return replace(self, states=states, kill=kill)
 
@@ -73,17 +104,24 @@ class Containers:
         state = self.states[position]
         if isinstance(state, Idle) and self.may_start and position in decision.start:
             return to.begun(state, now)
-        if isinstance(state, Preparing) and decision.over:
+        if isinstance(state, Preparing) and position not in decision.start:
             return state.idle
         if not isinstance(state, Alive | Unconfirmed):
             return state
-        if kill and (position in decision.stop or state.kill):
-            state = to.killing(state, kill)
+        state = to.killing(state, kill) if kill else state
         if state.kill and state.kill.signal_at is None:
-            has_hook = isinstance(to.latest(state), Running) and "preStop" in self.checks(position)
-            if not has_hook or now.monotonic >= state.kill.at:  # the hook may use up the grace
-                return to.past_pre_stop(state, now)
+            its_turn = position in decision.stop or state.kill.why
+            if now.monotonic >= state.kill.at or (
+                its_turn and not self._needs_hook(position, state)
+            ):
+                return to.kill_went_on(state, signal_at=now.monotonic)
         return state
+
+    def _needs_hook(self, position: int, state: Killable) -> bool:
+        pending = bool(state.kill and not state.kill.hook_done)
+        return (
+            pending and "preStop" in self.checks(position) and isinstance(to.latest(state), Running)
+        )
 
     def tasks(self, now: Now) -> Iterator[Task]:
         wake_at = self.decide(now.monotonic).wake_at or math.inf
@@ -96,13 +134,12 @@ class Containers:
                 )
             if not (isinstance(state, Alive | Unconfirmed) and (kill := state.kill)):
                 continue
-            if kill.why:
-                yield Task("announce", position, state.attempt)
             if kill.signal_at is None:
-                yield Task("preStop", position, state.attempt)
+                if self._needs_hook(position, state):
+                    yield Task("preStop", position, state.attempt)
                 wake_at = min(wake_at, kill.at)
             else:
-                least = kill.at if kill.abrupt else kill.signal_at + _LEAST_GRACE
+                least = kill.at if kill.abrupt else kill.signal_at + _LEAST_BEFORE_KILL
                 yield Task("stop", position, state.attempt, at=max(kill.at, least))
         if wake_at < math.inf:
             yield Task("wake", at=wake_at)
@@ -126,9 +163,8 @@ class Containers:
             return state
         grace = self.specs[position].get(kind, {}).get("terminationGracePeriodSeconds", self.grace)
         what = kind.replace("Probe", " probe") if "Probe" in kind else f"{kind} hook"
-        request = KillRequest(
-            at=now.monotonic + grace, why=f"its {what} failed", rerun=self.policy != "Never"
-        )
+        rerun = self.specs[position].get("restartPolicy", self.policy) != "Never"
+        request = KillRequest(at=now.monotonic + grace, why=f"its {what} failed", rerun=rerun)
         return to.killing(state, request)
 
     def decide(self, now: float = 0) -> Decision:
@@ -159,20 +195,17 @@ class Containers:
         return Ended(containers=containers, addresses=addresses)
 
     def _observed(self, position: int) -> Observed:
-        state, role = self.states[position], self.roles[position]
-        if isinstance(state, Alive | Unconfirmed):
-            holding = "postStart" in (
-                state.unmet if isinstance(state, Alive) else self.checks(position)
-            )
-            return Observed(role=role, state=to.latest(state), holding=holding)
-        idle = state if isinstance(state, Idle) else state.idle
-        holding = "postStart" in self.checks(position)
+        state = self.states[position]
+        idle = to.idle_of(state)
+        unmet = state.unmet if isinstance(state, Alive) else self.checks(position)
         return Observed(
-            role=role,
-            state=idle.ended,
+            role=self.roles[position],
+            spec=self.specs[position],
+            state=to.latest(state),
             not_before=idle.not_before,
             rerun=idle.rerun,
-            holding=holding,
+            holding="postStart" in unmet,
+            outdated=(position, to.attempt_of(state)) in self.outdated,
         )
 
     def _fatal_end(self) -> Ended | None:

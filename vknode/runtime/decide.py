@@ -1,7 +1,7 @@
 """What to do next with a pod's containers: a pure function of their states and the time."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -13,16 +13,19 @@ class Role(Enum):
     INIT = auto()
     SIDECAR = auto()
     MAIN = auto()
+    EPHEMERAL = auto()
 
 
 def roles_of(spec: Mapping[str, Any]) -> list[Role]:
     inits = [Role.SIDECAR if is_sidecar(c) else Role.INIT for c in spec.get("initContainers", ())]
-    return inits + [Role.MAIN] * len(spec.get("containers", ()))
+    mains = [Role.MAIN] * len(spec.get("containers", ()))
+    return inits + mains + [Role.EPHEMERAL] * len(spec.get("ephemeralContainers", ()))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Observed:
     role: Role
+    spec: Mapping[str, Any] = field(default_factory=dict)
     state: Present | None = None
     """Of its latest attempt; None if it has had none."""
     not_before: float = 0
@@ -31,6 +34,8 @@ class Observed:
     """Its postStart hook has yet to finish, which holds up the containers after it."""
     rerun: bool = False
     """It was stopped in order to be started again, whatever its exit code."""
+    outdated: bool = False
+    """Its latest attempt was in an earlier sandbox."""
 
     @property
     def alive(self) -> bool:
@@ -38,7 +43,7 @@ class Observed:
 
     @property
     def succeeded(self) -> bool:
-        return isinstance(self.state, Ended) and self.state.exit_code == 0
+        return isinstance(self.state, Ended) and self.state.exit_code == 0 and not self.outdated
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -47,6 +52,7 @@ class Decision:
 
     start: Sequence[int] = ()
     stop: Sequence[int] = ()
+    """Those whose turn it is to be signalled."""
     wake_at: float | None = None
     over: bool = False
     """Nothing will start again. The pod has ended once there is also nothing to stop."""
@@ -56,7 +62,9 @@ def decide(containers: Sequence[Observed], policy: str, now: float, *, stopping:
     """`containers` are in the order of the spec, init containers first."""
     if stopping or _is_over(containers, policy):
         return Decision(stop=_next_to_stop(containers), over=True)
-    due = [at for at in _reached(containers) if needs_start(containers[at], policy)]
+    ordered = [container for container in containers if container.role is not Role.EPHEMERAL]
+    reached = (*_reached(ordered), *range(len(ordered), len(containers)))
+    due = [at for at in reached if needs_start(containers[at], policy)]
     later = [containers[at].not_before for at in due if containers[at].not_before > now]
     return Decision(
         start=[at for at in due if containers[at].not_before <= now],
@@ -69,9 +77,11 @@ def needs_start(container: Observed, policy: str) -> bool:
         return container.state is None
     if container.role is Role.SIDECAR or container.rerun:
         return True
-    if container.role is Role.INIT and container.succeeded:
+    if container.role is Role.INIT and container.state.exit_code == 0:
+        return container.outdated
+    if container.role is Role.EPHEMERAL:
         return False
-    return wants_restart(policy, succeeded=container.succeeded)
+    return wants_restart(container.spec, policy, container.state.exit_code)
 
 
 def _is_over(containers: Sequence[Observed], policy: str) -> bool:
@@ -88,8 +98,9 @@ def _is_over(containers: Sequence[Observed], policy: str) -> bool:
 
 
 def _reached(containers: Sequence[Observed]) -> range:
-    """The containers whose turn has come. A turn is never taken back, even if a sidecar dies."""
-    furthest = max((at for at, container in enumerate(containers) if container.state), default=0)
+    """The containers whose turn has come. Only a new sandbox takes a turn back."""
+    begun = (at for at, one in enumerate(containers) if one.state and not one.outdated)
+    furthest = max(begun, default=0)
     for at in range(furthest, len(containers)):
         container = containers[at]
         started = isinstance(container.state, Running) and container.state.started

@@ -1,6 +1,7 @@
 """The actions of probes and hooks: a command, a request, a connection or a pause."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import anyio
@@ -8,8 +9,10 @@ from anyio.abc import ByteSendStream
 
 from vknode.contract.access import Streams
 from vknode.contract.answers import require
+from vknode.contract.expansion import expand
 from vknode.contract.provider import BaseProvider
 from vknode.contract.run import Run
+from vknode.errors import explain
 
 PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
 _OUTPUT_LIMIT = 1000
@@ -26,15 +29,22 @@ def handlers_of(container: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     yield from (lifecycle[kind] for kind in ("postStart", "preStop") if kind in lifecycle)
 
 
-def addressed(
+def completed(
     handler: Mapping[str, Any], container: Mapping[str, Any], addresses: Sequence[str]
 ) -> Mapping[str, Any]:
-    """The handler with its host filled in and its port as a number."""
+    """The handler with its host, its port as a number, and a probe's `$(VAR)` expanded.
+
+    Raises ValueError if it cannot be carried out, which is no verdict on the container.
+    """
+    if "exec" in handler and _is_probe(handler):
+        literals = {entry["name"]: entry.get("value", "") for entry in container.get("env", ())}
+        command = [expand(word, literals) for word in handler["exec"]["command"]]
+        return {**handler, "exec": {"command": command}}
     for kind in handler.keys() & {"httpGet", "tcpSocket", "grpc"}:
         named = {port.get("name"): port["containerPort"] for port in container.get("ports", ())}
         port = named.get(handler[kind]["port"], handler[kind]["port"])
         if not isinstance(port, int):
-            raise Failed(f"the container has no port named {port!r}")
+            raise ValueError(f"the container has no port named {port!r}")
         host = handler[kind].get("host") or next(iter(addresses), "")
         handler = {**handler, kind: {**handler[kind], "host": host, "port": port}}
     return handler
@@ -51,10 +61,12 @@ async def perform(runtime: BaseProvider, run: Run, handler: Mapping[str, Any]) -
                 raise Failed(f"exit code {code}: {text}".removesuffix(": "))
         case {"sleep": action}:
             await anyio.sleep(action["seconds"])
-        case {"httpGet": {"host": ""}} | {"tcpSocket": {"host": ""}}:
+        case {"httpGet": {"host": ""}} | {"tcpSocket": {"host": ""}} | {"grpc": {"host": ""}}:
             raise Failed("the pod has no address")
         case {"httpGet": action}:
-            await _get(action, is_probe="periodSeconds" in handler)
+            await _get(action, is_probe=_is_probe(handler))
+        case {"grpc": action}:
+            await _check_health(action)
         case {"tcpSocket": action}:
             try:
                 await (await anyio.connect_tcp(action["host"], action["port"])).aclose()
@@ -62,6 +74,25 @@ async def perform(runtime: BaseProvider, run: Run, handler: Mapping[str, Any]) -
                 raise Failed(str(error.__cause__ or error)) from error
         case _:
             raise Failed("it has no action that vknode knows")
+
+
+def _is_probe(handler: Mapping[str, Any]) -> bool:
+    return "periodSeconds" in handler
+
+
+async def _check_health(action: Mapping[str, Any]) -> None:
+    from grpclib.client import Channel  # only here, since few pods need it
+    from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+    from grpclib.health.v1 import health_grpc, health_pb2
+
+    request = health_pb2.HealthCheckRequest(service=action.get("service") or "")
+    try:
+        with closing(Channel(action["host"], action["port"])) as channel:
+            response = await health_grpc.HealthStub(channel).Check(request)
+    except (OSError, GRPCError, ProtocolError, StreamTerminatedError) as error:
+        raise Failed(explain(error)) from error
+    if response.status != response.SERVING:
+        raise Failed(f"the service is {response.ServingStatus.Name(response.status)}")
 
 
 async def _get(action: Mapping[str, Any], *, is_probe: bool) -> None:
@@ -75,7 +106,9 @@ async def _get(action: Mapping[str, Any], *, is_probe: bool) -> None:
     if all(name.lower() != "user-agent" for name, _ in headers):
         headers.append(("User-Agent", "kube-probe/vknode"))
     try:
-        async with aiohttp.ClientSession(headers=headers) as session:
+        async with aiohttp.ClientSession(
+            headers=headers, timeout=aiohttp.ClientTimeout()
+        ) as session:
             for _ in range(_REDIRECTS):
                 async with session.get(url, ssl=False, allow_redirects=False) as response:
                     status, location = response.status, response.headers.get("Location")

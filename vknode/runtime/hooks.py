@@ -9,7 +9,7 @@ from vknode.concurrency.calls import exit_as_error
 from vknode.contract.run import Run
 from vknode.errors import explain
 from vknode.runtime.base import ContainerRuntime
-from vknode.runtime.handlers import Failed, addressed
+from vknode.runtime.handlers import Failed, completed
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Checker:
         """Raises Failed if the container is at fault."""
         await leader_deadline.confirm()
         with exit_as_error():
-            handler = addressed(handler, self.spec, self.addresses())
+            handler = completed(handler, self.spec, self.addresses())
             if problem := await self.runtime.perform(self.run, handler):
                 raise Failed(problem)
 

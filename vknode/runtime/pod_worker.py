@@ -7,6 +7,7 @@ probes has no task at rest.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
@@ -15,16 +16,26 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from vknode import clock
 from vknode.concurrency.broadcast import Changes, Notifier
 from vknode.contract.answers import blocked_by
-from vknode.contract.pod import containers_of
+from vknode.contract.edits import all_containers_of, with_container, without_resize
 from vknode.contract.restarts import lost
 from vknode.contract.run import Run, container_key, parse_key
-from vknode.contract.state import Blocked, Ended, Gone, PermanentError, Present, RetryLater, State
+from vknode.contract.state import (
+    Blocked,
+    Ended,
+    Gone,
+    PermanentError,
+    Present,
+    RetryLater,
+    Sandbox,
+    State,
+)
 from vknode.errors import explain
 from vknode.kube.objects import container_statuses_of
 from vknode.runtime import state as to
 from vknode.runtime.actions import Actions, PullFailed
 from vknode.runtime.containers import Containers, Task
 from vknode.runtime.decide import Role, roles_of
+from vknode.runtime.events import kill_reason, start_events
 from vknode.runtime.hooks import Checker
 from vknode.runtime.prober import probe_forever
 from vknode.runtime.state import (
@@ -39,13 +50,14 @@ from vknode.runtime.state import (
 
 
 class PodWorker:
-    __slots__ = ("_actions", "_group", "_pod", "_progress", "_tasks", "addresses", "run")
+    __slots__ = ("_actions", "_group", "_moved", "_pod", "_progress", "_tasks", "addresses", "run")
 
     def __init__(self, run: Run, found: Iterable[Run], actions: Actions, group: TaskGroup) -> None:
         """Carry on from the pod's published status, and from the containers that were `found`."""
         status = (run.manifest or {}).get("status", {})
         self.run = run
         self.addresses: Sequence[str] = tuple(entry["ip"] for entry in status.get("podIPs", ()))
+        self._moved = False
         self._actions = actions
         self._group = group
         self._tasks: dict[Task, anyio.CancelScope] = {}
@@ -54,10 +66,15 @@ class PodWorker:
 
     def run_containers(self, run: Run) -> None:
         """Keep the containers running as this manifest says. Until then, none is started."""
-        self.run, specs = run, containers_of(run.manifest)
+        self.run, specs = run, all_containers_of(run.manifest)
         if not self._pod.may_start or specs != self._pod.specs[: len(specs)]:
-            specs += self._pod.specs[len(specs) :]
-            self._write(replace(self._pod, specs=specs, may_start=True))
+            self._write(replace(self._pod.with_specs(specs), may_start=True))
+
+    async def open_sandbox(self) -> Sandbox:
+        sandbox = await self._actions.open_sandbox(self.run)
+        self._moved |= bool(self.addresses) and sandbox.addresses != self.addresses
+        self.addresses = sandbox.addresses
+        return sandbox
 
     def stop_within(self, grace: float) -> None:
         """The grace period only shrinks. A repeat of the same request leaves it as it is."""
@@ -113,10 +130,14 @@ class PodWorker:
         return self._run(position, max(0, to.attempt_of(self._pod.states[position]) - back))
 
     def _run(self, position: int, attempt: int) -> Run:
+        spec, manifest = self._pod.specs[position], self.run.manifest
+        if manifest and self._pod.roles[position] is Role.EPHEMERAL:
+            manifest = with_container(manifest, spec)
         return replace(
             self.run,
             key=container_key(self.run.key, position, attempt),
-            container=self._pod.specs[position]["name"],
+            container=spec["name"],
+            manifest=manifest,
             handle=to.handle_of(self._pod.states[position], attempt),
         )
 
@@ -124,8 +145,9 @@ class PodWorker:
         self._write(self._pod.with_state(position, state))
 
     def _write(self, pod: Containers, now: clock.Now | None = None) -> None:
-        now, running = now or clock.read(), self._tasks
+        now, before, running = now or clock.read(), self._pod, self._tasks
         self._pod, self._tasks = pod.advanced(now), {}
+        self._record_events(before, pod)
         for task in self._pod.tasks(now):
             self._tasks[task] = scope = running.get(task) or anyio.CancelScope()
             if not running.pop(task, None):
@@ -134,6 +156,17 @@ class PodWorker:
             scope.cancel()
         self._progress.notify()
         self._actions.host.worker_changed(self.run.key)
+
+    def _record_events(self, before: Containers, reported: Containers) -> None:
+        runtime = self._actions.runtime
+        record = partial(runtime.context.event, self.run.key)
+        for old, new, last, spec in zip(
+            before.states, reported.states, self._pod.states, reported.specs, strict=False
+        ):
+            for event in start_events(old, new, spec["name"]) if runtime.records_events else ():
+                record(event.reason, event.message, warning=event.warning)
+            if (why := kill_reason(old, last)) or (why is not None and runtime.records_events):
+                record("Killing", f"Stopping container {spec['name']}: {why}".removesuffix(": "))
 
     async def _perform(self, task: Task, scope: anyio.CancelScope) -> None:
         position, run = task.position, self._run(task.position, task.attempt)
@@ -149,7 +182,7 @@ class PodWorker:
 
         async def stopped(report: State | None, grace: float) -> None:
             if isinstance(state := await current(), Alive | Unconfirmed) and not grace:
-                self._set(position, to.killed(state))
+                self._set(position, to.kill_went_on(state, killed=True))
             if report:
                 self.observed(run, report)
 
@@ -167,14 +200,10 @@ class PodWorker:
                     self._set(position, after)
                 case "stop", _:
                     await self._actions.stop_until_cancelled(run, task.at, stopped)
-                case "announce", Alive(kill=KillRequest(why=why)):
-                    runtime.context.event(
-                        run.key, "Killing", f"Stopping container {run.container}: {why}"
-                    )
                 case "preStop", _:
                     await checker.hook("preStop")
                     if isinstance(state := await current(), Alive):
-                        self._set(position, to.past_pre_stop(state, clock.read()))
+                        self._set(position, to.kill_went_on(state, hook_done=True))
                 case "postStart", _:
                     await checked(await checker.hook("postStart"))
                 case probe, Alive(report=report):
@@ -186,11 +215,13 @@ class PodWorker:
     async def _start(self, position: int, run: Run, idle: Idle) -> ContainerState:
         actions, attempt, called = self._actions, idle.attempt + 1, False
         try:
-            actions.host.admit(self.run)
-            self.addresses = (await actions.open_sandbox(self.run)).addresses
+            assert run.manifest
+            run = replace(run, manifest=without_resize(run.manifest))
+            actions.host.admit(run)
+            if actions.volumes and not self.has_run:  # a kubelet makes no sandbox without them
+                await actions.write_volumes(self.run, await actions.host.resolve(self.run, ()))
+            await self._enter_sandbox()
             pod = await actions.prepare(self.run, run, self.addresses)
-            if pod.container(run.container).image != idle.image:  # changed during the pull
-                raise RetryLater("its image has changed", after=0, reason=Blocked().reason)
             if attempt > 1:  # the latest attempt stays, for its log
                 await actions.remove(self._run(position, attempt - 2))
             async with actions.start_slot:
@@ -203,7 +234,7 @@ class PodWorker:
         except RetryLater as error:
             return to.put_off(idle, *blocked_by(error, actions.warner(run)), clock.read())
         except PermanentError as error:
-            report = Ended(exit_code=128, reason="StartError", message=explain(error))
+            report = Ended(exit_code=128, reason=to.START_ERROR, message=explain(error))
         except Exception as error:
             why = Blocked(reason="RunContainerError", message=explain(error))
             idle = to.put_off(idle, why, None, clock.read())
@@ -213,6 +244,17 @@ class PodWorker:
             Unconfirmed(idle, attempt), report, self._pod.checks(position), clock.read()
         )
 
+    async def _enter_sandbox(self) -> None:
+        """In a new sandbox, this cancels the start if init containers must run again first."""
+        started_at = (await self.open_sandbox()).started_at
+        await checkpoint_if_cancelled()
+        pod, self._moved = self._pod.in_sandbox(started_at, moved=self._moved), False
+        if pod.outdated != self._pod.outdated:
+            message = "The pod has a new sandbox, so its init containers run again"
+            self._actions.runtime.context.event(self.run.key, "SandboxChanged", message)
+            self._write(pod)
+            await checkpoint_if_cancelled()
+
 
 def _adopted(run: Run, found: Iterable[Run], *, probes: bool) -> Containers:
     attempts = [
@@ -220,7 +262,7 @@ def _adopted(run: Run, found: Iterable[Run], *, probes: bool) -> Containers:
         for c in found
         if (parts := parse_key(c.key)) and parts.container
     ]
-    spec, specs = (run.manifest or {}).get("spec", {}), containers_of(run.manifest)
+    spec, specs = (run.manifest or {}).get("spec", {}), all_containers_of(run.manifest)
     unknown = max((position + 1 - len(specs) for (position, _), _ in attempts), default=0)
     pod = Containers(
         specs=[*specs, *[{"name": "", "image": ""}] * unknown],  # an orphan has no spec

@@ -7,7 +7,7 @@ Times are the event loop's.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from vknode.clock import Now
 from vknode.contract.published import ended_from, handle_from, time_from
@@ -19,6 +19,9 @@ _LEAST_DELAY = 0.1
 _PULL_ERROR_SHOWN = 3
 _GATES = frozenset({"postStart", "startupProbe", "readinessProbe"})
 CHECKS = _GATES | {"livenessProbe", "preStop"}
+START_ERROR = "StartError"
+
+_Report = TypeVar("_Report", Waiting | Running, Ended)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -31,8 +34,9 @@ class KillRequest:
     """It is started again afterwards, whatever its exit code."""
     abrupt: bool = False
     """It gets neither its preStop hook nor a last two seconds."""
+    hook_done: bool = False
     signal_at: float | None = None
-    """When the preStop hook was over, and the first signal could be sent."""
+    """When its preStop hook was over and its turn had come, so that it could be signalled."""
     killed: bool = False
 
 
@@ -111,7 +115,9 @@ def restored(status: Mapping[str, Any], checks: frozenset[str], now: Now) -> Con
     alive = Alive(
         attempt=attempt,
         report=Running(
-            handle=handle_from(status), started_at=time_from((running or {}).get("startedAt"))
+            handle=handle_from(status),
+            image_id=status.get("imageID", ""),
+            started_at=time_from((running or {}).get("startedAt")),
         ),
         previous=ended_from(last) if last and "waiting" not in state else None,
         streak=attempt,
@@ -125,8 +131,7 @@ def suspected(state: ContainerState, attempt: int, handle: str) -> ContainerStat
     """The runtime has this attempt, which the published status may not show yet."""
     if attempt <= attempt_of(state):
         return state
-    idle = Idle(streak=state.streak) if isinstance(state, Alive) else _idle(state)
-    return Unconfirmed(replace(idle, attempt=attempt - 1, image=""), attempt, handle)
+    return Unconfirmed(replace(idle_of(state), attempt=attempt - 1, image=""), attempt, handle)
 
 
 def begun(idle: Idle, now: Now) -> Idle | Preparing:
@@ -174,17 +179,24 @@ def reported(
         )
     if isinstance(report, Ended | Gone):
         return _ended(state, lost(report) if isinstance(report, Gone) else report, now)
-    report = replace(report, handle=report.handle or state.report.handle)
+    report = _filled_in(report, state.report)
     if isinstance(report, Running) and not report.started_at:
         report = replace(report, started_at=getattr(state.report, "started_at", None) or now.wall)
     return replace(state, report=report)
 
 
+def _filled_in(report: _Report, earlier: Present) -> _Report:
+    return replace(
+        report,
+        handle=report.handle or earlier.handle,
+        image_id=report.image_id or earlier.image_id,
+    )
+
+
 def _ended(state: Alive, ended: Ended, now: Now) -> Idle:
     finished = ended.finished_at or now.wall
     ended = replace(
-        ended,
-        handle=ended.handle or state.report.handle,
+        _filled_in(ended, state.report),
         started_at=ended.started_at or getattr(state.report, "started_at", None),
         finished_at=finished,
     )
@@ -207,12 +219,8 @@ def killing(state: Killable, request: KillRequest) -> Killable:
     return state if state.kill else replace(state, kill=request)
 
 
-def past_pre_stop(state: Killable, now: Now) -> Killable:
-    return replace(state, kill=state.kill and replace(state.kill, signal_at=now.monotonic))
-
-
-def killed(state: Killable) -> Killable:
-    return replace(state, kill=state.kill and replace(state.kill, killed=True))
+def kill_went_on(state: Killable, **progress: Any) -> Killable:
+    return replace(state, kill=state.kill and replace(state.kill, **progress))
 
 
 def with_image(state: ContainerState, image: str, kill_at: float) -> ContainerState:
@@ -238,7 +246,7 @@ def latest(state: ContainerState) -> Present | None:
             return state.report
         case Unconfirmed(idle):
             return replace(idle.waiting_reason or Waiting(), handle=state.handle)
-    return _idle(state).ended
+    return idle_of(state).ended
 
 
 def shown(state: ContainerState, name: str, *, restarting: bool) -> Present:
@@ -248,7 +256,7 @@ def shown(state: ContainerState, name: str, *, restarting: bool) -> Present:
         facts = latest(state) or Waiting()
         waits = isinstance(facts, Waiting) and previous is not None  # a restart counts once it runs
         return replace(facts, restarts=state.attempt - waits, previous=previous)
-    idle = _idle(state)
+    idle = idle_of(state)
     if not idle.ended:
         return replace(idle.waiting_reason or Waiting(), restarts=idle.attempt + 1)
     if not restarting:
@@ -272,5 +280,8 @@ def handle_of(state: ContainerState, attempt: int) -> str:
     return known.handle if (known := by_attempt.get(attempt)) else ""
 
 
-def _idle(state: Idle | Preparing | Starting | Unconfirmed) -> Idle:
+def idle_of(state: ContainerState) -> Idle:
+    """What it was before its start began. A live container no longer has that."""
+    if isinstance(state, Alive):
+        return Idle(streak=state.streak)
     return state if isinstance(state, Idle) else state.idle

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from vknode.contract.answers import as_text
+from vknode.contract.edits import ephemeral_containers_of
 from vknode.contract.pod import containers_of
-from vknode.contract.restarts import is_sidecar
-from vknode.contract.state import Ended, Present, Running, Waiting
+from vknode.contract.restarts import is_sidecar, wants_restart
+from vknode.contract.state import FAILED_MOUNT, Ended, Present, Running, Waiting
 from vknode.kube.objects import Object, container_statuses_of, phase_of
 from vknode.values import timestamp
 
@@ -21,6 +22,7 @@ class StatusContext:
     now: str
     restarts: int
     """Of the whole pod, by vknode."""
+    runs_ephemeral: bool = False
 
 
 def container_statuses(
@@ -48,13 +50,30 @@ def container_statuses(
         never_began = blocked and not past_init
         shown = _shown(facts, whole, current, blocked=blocked, never_began=never_began)
         status = _status(spec, shown, current, context)
-        if exit_code(status) is None and not is_sidecar(spec) and _is_final(current, pod):
+        if exit_code(status) is None and _is_final(spec, current, pod):
             status = current
         if runs_once:
             status = status | {"ready": exit_code(status) == 0}
         (inits if is_init else mains).append(status)
         blocked |= is_init and not status.get("ready" if runs_once else "started")
     return inits, mains
+
+
+def ephemeral_statuses(pod: Object, report: Present, context: StatusContext) -> list[Object]:
+    """They never restart, and never share the state of the whole run."""
+    statuses, message = [], f"provider {context.provider} does not support ephemeral containers"
+    unreported = (
+        Waiting() if context.runs_ephemeral else Waiting(reason="Unsupported", message=message)
+    )
+    for spec in ephemeral_containers_of(pod):
+        current = container_statuses_of(pod).get(spec["name"], {})
+        facts = report.containers.get(spec["name"])
+        if exit_code(current) is None:
+            facts = facts or (_UNKNOWN if "running" in current.get("state", {}) else unreported)
+            current = _status(spec, facts, current, replace(context, restarts=0))
+            current = _without(current, "started", "resources") | {"ready": False}
+        statuses.append(current)
+    return statuses
 
 
 def exit_code(status: Object) -> int | None:
@@ -71,10 +90,10 @@ def _is_past_init(pod: Object, report: Present) -> bool:
     )
 
 
-def _is_final(status: Object, pod: Object) -> bool:
+def _is_final(spec: Object, status: Object, pod: Object) -> bool:
     """The API forbids a container that may not restart to leave the state `terminated`."""
-    code, policy = exit_code(status), pod["spec"].get("restartPolicy")
-    return code is not None and (policy == "Never" or (policy == "OnFailure" and code == 0))
+    code, policy = exit_code(status), pod["spec"].get("restartPolicy", "Always")
+    return code is not None and not wants_restart(spec, policy, code)
 
 
 def _attributed(whole: Present) -> Present:
@@ -95,6 +114,8 @@ def _shown(
         if whole.exit_code and exit_code(current) is not None:
             return _UNKNOWN  # keeps the end that was reported for this very container
     facts = facts or whole
+    if isinstance(facts, Waiting) and facts.reason == FAILED_MOUNT:  # only an Event tells that
+        facts = replace(facts, reason=Waiting().reason, message="")
     if isinstance(whole, Ended) and not (isinstance(facts, Ended) or never_began):
         return _UNKNOWN
     if blocked and isinstance(facts, Waiting) and facts.reason == Waiting().reason:
@@ -125,14 +146,27 @@ def _status(spec: Object, facts: Present, current: Object, context: StatusContex
     return {
         "name": spec["name"],
         "image": current["image"] if "running" in before and "running" in state else spec["image"],
-        "imageID": "",
+        "imageID": facts.image_id or current.get("imageID", ""),
         "state": state,
         "lastState": last,
         "started": started,
         "ready": started and isinstance(facts, Running) and facts.ready,
         "restartCount": restarts,
+        **_resources(spec, current, has_begun=not isinstance(facts, Waiting)),
         **_present(containerID=_identity(facts, context) or current.get("containerID")),
     }
+
+
+def _resources(spec: Object, current: Object, *, has_begun: bool) -> Object:
+    """Those that it first ran with. Without them, the API server would refuse any resize."""
+    if not has_begun and "resources" not in current:
+        return {}
+    resources = (current if "resources" in current else spec).get("resources", {})
+    return {"resources": resources, **_present(allocatedResources=resources.get("requests"))}
+
+
+def _without(status: Object, *fields: str) -> Object:
+    return {name: value for name, value in status.items() if name not in fields}
 
 
 def _terminated(facts: Ended, before: Object, context: StatusContext) -> Object:

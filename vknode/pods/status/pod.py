@@ -2,13 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from vknode.contract.answers import as_text
+from vknode.contract.edits import without_resize
 from vknode.contract.restarts import is_sidecar
 from vknode.contract.state import Ended, Present, Waiting
 from vknode.kube.conditions import condition, differs, merged
-from vknode.kube.objects import Object, conditions_of, phase_of
-from vknode.pods.status.containers import StatusContext, container_statuses, exit_code
+from vknode.kube.objects import STATUS_LISTS, Object, conditions_of, phase_of
+from vknode.pods.status.containers import (
+    StatusContext,
+    container_statuses,
+    ephemeral_statuses,
+    exit_code,
+)
+
+_RESIZE = "PodResizePending"
+_NO_RESIZE = "vknode cannot resize a pod in place: replace the pod, or undo the change"
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,11 @@ class PodFailure:
 
     reason: str
     message: str
+
+
+@dataclass(frozen=True)
+class Rejection(PodFailure):
+    """The pod was never admitted, so there is nothing to say about its containers."""
 
 
 def succeeded(pod: Object, ended: Ended) -> bool:
@@ -46,6 +61,10 @@ def pod_status(
     hosts: Sequence[str],
 ) -> Object:
     """Our fields of the status. An Ended state is the pod's end: nothing will restart."""
+    started = {"startTime": pod["status"].get("startTime") or context.now}
+    why = {"reason": failure.reason, "message": as_text(failure.message)} if failure else {}
+    if isinstance(failure, Rejection):
+        return {"phase": "Failed", "conditions": [], **started, **why}
     inits, mains = container_statuses(pod, state, context)
     names = {spec["name"] for spec in pod["spec"].get("initContainers", ()) if is_sidecar(spec)}
     sidecars = [init for init in inits if init["name"] in names]
@@ -75,13 +94,16 @@ def pod_status(
     ]
     if isinstance(state, Ended) and state.preempted:
         conditions.append(condition("DisruptionTarget", True, "Preempted", state.message))
+    if not isinstance(state, Ended) and without_resize(pod)["spec"] != pod["spec"]:
+        conditions.append(condition(_RESIZE, True, "Infeasible", _NO_RESIZE))
     return {
         "phase": phase,
         "conditions": conditions,
-        "startTime": pod["status"].get("startTime") or context.now,
         "containerStatuses": mains,
         "initContainerStatuses": inits or None,
-        **({"reason": failure.reason, "message": as_text(failure.message)} if failure else {}),
+        "ephemeralContainerStatuses": ephemeral_statuses(pod, state, context) or None,
+        **started,
+        **why,
         **_addresses("host", hosts),
         **_addresses("pod", addresses),
     }
@@ -93,7 +115,11 @@ def status_patch(pod: Object, desired: Object, now: str) -> Object | None:
     generation = pod["metadata"].get("generation")
     # A server without the feature drops this field, so its absence is no reason to write.
     behind = current.get("observedGeneration", generation) != generation
-    patch = {k: v for k, v in desired.items() if k != "conditions" and current.get(k) != v}
+    patch = {
+        key: value
+        for key, value in desired.items()
+        if key != "conditions" and _comparable(key, value) != _comparable(key, current.get(key))
+    }
     for key in patch.keys() & {"podIPs", "hostIPs"}:
         patch[key] = [*patch[key], {"$patch": "replace"}]
     if changed := [
@@ -102,7 +128,17 @@ def status_patch(pod: Object, desired: Object, now: str) -> Object | None:
         if behind or differs(entry, conditions.get(entry["type"], {}))
     ]:
         patch["conditions"] = changed
+    kinds = [entry["type"] for entry in desired["conditions"]]
+    if _RESIZE in conditions and _RESIZE not in kinds and "containerStatuses" in desired:
+        patch["conditions"] = [*changed, {"type": _RESIZE, "$patch": "delete"}]
     return patch | {"observedGeneration": generation} if patch else None
+
+
+def _comparable(key: str, value: Any) -> Any:
+    """An older server drops a container's resources, which is no reason to write again."""
+    if key not in STATUS_LISTS or not value:
+        return value
+    return [status | {"resources": None, "allocatedResources": None} for status in value]
 
 
 def _readiness(pod: Object, phase: str, unready: list[str]) -> list[Object]:

@@ -7,7 +7,7 @@ import structlog
 
 from vknode import clock
 from vknode.contract.run import RUN_CONDITION
-from vknode.contract.state import Blocked, Present
+from vknode.contract.state import FAILED_MOUNT, Blocked, Present, Waiting
 from vknode.kube.client import Client
 from vknode.kube.errors import Invalid
 from vknode.kube.events import Recorder, Subject
@@ -24,12 +24,25 @@ from vknode.pods.checkpoint import Checkpoint, Stage
 from vknode.pods.entry import PodEntry
 from vknode.pods.status.containers import StatusContext
 from vknode.pods.status.pod import PodFailure, pod_status, status_patch
+from vknode.runtime.base import ContainerRuntime
 from vknode.values import timestamp
 
 log = structlog.get_logger()
 
 _FAILURE_REASON = re.compile("^(Err|Invalid|Failed)|(Error|BackOff)$")
 _WARNINGS_REMEMBERED = 16
+_FAILED = ("Failed", True)
+# By the reason for which a container waits: the Events' reasons, and whether each is a Warning.
+_KUBELET_EVENTS = {
+    "CrashLoopBackOff": [("BackOff", True)],
+    "CreateContainerConfigError": [_FAILED],
+    "CreateContainerError": [_FAILED],
+    "ErrImageNeverPull": [("ErrImageNeverPull", True), _FAILED],
+    "ErrImagePull": [_FAILED],
+    "ImagePullBackOff": [("BackOff", False), _FAILED],
+    "InvalidImageName": [("InspectFailed", True), _FAILED],
+    "RunContainerError": [_FAILED],
+}
 
 
 class Publisher:
@@ -42,12 +55,14 @@ class Publisher:
         recorder: Recorder,
         provider: str,
         hosts: Sequence[str],
+        runtime: ContainerRuntime | None = None,
     ) -> None:
         self._client = client
         self._informer = informer
         self._recorder = recorder
         self._provider = provider
         self._hosts = hosts
+        self._runtime = runtime
 
     async def publish(
         self, pod: PodEntry, report: Present, failure: PodFailure | None = None
@@ -84,7 +99,10 @@ class Publisher:
         manifest, checkpoint, now = pod.manifest, pod.state.checkpoint, timestamp(clock.now())
         if not pod.in_api or is_terminal(manifest):
             return
-        context = StatusContext(self._provider, now, checkpoint.restarts)
+        context = StatusContext(self._provider, now, checkpoint.restarts, bool(self._runtime))
+        for facts in (report, *report.containers.values()):
+            if isinstance(facts, Waiting) and facts.reason == FAILED_MOUNT:
+                self.record_warning(pod, FAILED_MOUNT, facts.message)
         desired = pod_status(manifest, report, failure, context, self._hosts)
         essentials: Object = {"conditions": []}
         if checkpoint != Checkpoint() or RUN_CONDITION in conditions_of(manifest):
@@ -117,11 +135,12 @@ class Publisher:
         for name, status in container_statuses_of({"status": changes}).items():
             if (state := status["state"]) == earlier.get(name, {}).get("state"):
                 continue
-            if "running" in state:
+            if "running" in state and not (self._runtime and self._runtime.records_events):
                 self.event(pod, "Started", f"Started container {name}")
             elif message := state.get("waiting", {}).get("message"):
                 reason = state["waiting"].get("reason", "")
                 blocked = isinstance(report.containers.get(name, report), Blocked)
                 waits[reason, message] = blocked or _FAILURE_REASON.search(reason)
         for (reason, message), is_failure in waits.items():
-            self.event(pod, reason, message, warning=bool(is_failure))
+            for shown, warning in _KUBELET_EVENTS.get(reason) or [(reason, bool(is_failure))]:
+                self.event(pod, shown, message, warning=warning)

@@ -1,15 +1,9 @@
 """What the remote's schedulable nodes have free. No I/O."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import TypeAlias
 
-from vknode.contract.restarts import is_sidecar
+from vknode.contract.resources import Amounts, amounts_of, requests_of
 from vknode.kube.objects import Object, conditions_of, is_terminal
-from vknode.values import parse_quantity
-
-Amounts: TypeAlias = Counter[str]
-"""In thousandths, by resource."""
 
 
 class Capacity:
@@ -25,13 +19,13 @@ class Capacity:
     def update_node(self, name: str, node: Object | None) -> bool:
         before = self._nodes.pop(name, None)
         if node and _schedulable(node):
-            self._nodes[name] = _amounts(node["status"].get("allocatable", {}))
+            self._nodes[name] = amounts_of(node["status"].get("allocatable", {}))
         return self._nodes.get(name) != before
 
     def update_pod(self, key: str, pod: Object | None) -> bool:
         before = self._pods.pop(key, None)
         if pod and pod["spec"].get("nodeName") and not is_terminal(pod):
-            self._pods[key] = pod["spec"]["nodeName"], _requests(pod["spec"])
+            self._pods[key] = pod["spec"]["nodeName"], requests_of(pod["spec"])
         return self._pods.get(key) != before
 
     def free(self) -> dict[str, str]:
@@ -52,21 +46,3 @@ def _schedulable(node: Object) -> bool:
     tainted = any(taint["effect"] != "PreferNoSchedule" for taint in node["spec"].get("taints", ()))
     ready = conditions_of(node).get("Ready", {}).get("status") == "True"
     return ready and not (tainted or node["spec"].get("unschedulable"))
-
-
-def _requests(spec: Object) -> Amounts:
-    """As the scheduler counts them: the most that its containers need at any one time."""
-
-    def of(part: Object) -> Amounts:
-        return _amounts(part.get("resources", {}).get("requests", {}))
-
-    sidecars, peak = Counter[str](), Counter[str]()
-    for container in spec.get("initContainers", ()):
-        peak |= sidecars + of(container)
-        sidecars += of(container) if is_sidecar(container) else Counter()
-    peak |= sum(map(of, spec["containers"]), sidecars) | of(spec)
-    return peak + _amounts({**spec.get("overhead", {}), "pods": "1"})
-
-
-def _amounts(quantities: Mapping[str, str]) -> Amounts:
-    return Counter({name: int(parse_quantity(text) * 1000) for name, text in quantities.items()})

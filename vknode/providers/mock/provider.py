@@ -104,8 +104,8 @@ class MockProvider(ContainerRuntime):
         if run.key in self.__containers or not run.manifest:
             return self.__containers.get(run.key)
         status = run.manifest["status"]
-        inits = status.get("initContainerStatuses", ())
-        for published in (*inits, *status.get("containerStatuses", ())):
+        lists = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
+        for published in (entry for key in lists for entry in status.get(key, ())):
             if published["name"] == run.container and (
                 running := published["state"].get("running")
             ):

@@ -28,6 +28,8 @@ class Script:
         for init in pod["spec"].get("initContainers", ()):
             if init["name"] == container:
                 return cls(0, math.inf if init.get("restartPolicy") else _TASK_SECONDS, 0)
+        if any(spec["name"] == container for spec in pod["spec"].get("ephemeralContainers", ())):
+            return cls(0, math.inf, 0)
         annotations = metadata.get("annotations", {})
         ends = "mock.vknode/exit-code" in annotations or any(
             owner["kind"] == "Job" for owner in metadata.get("ownerReferences", ())
