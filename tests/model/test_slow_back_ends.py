@@ -177,3 +177,12 @@ async def test_containers_carry_on_when_a_runtimes_lifespan_is_entered_again(sto
         back_end.runs[key] = Ended(exit_code=1)
         await anyio.sleep(20)
     assert (phases(store), back_end.starts["a", "main"]) == (["Running"], 2)
+
+
+@KINDS
+async def test_a_pod_with_an_unknown_field_runs_with_one_warning(store, back_end, kind):
+    async with agent(store, back_end.provider(kind)):
+        store.create("a", sparkle=True)
+        await anyio.sleep(100)
+    assert store.pods["a"]["status"]["phase"] == "Running"
+    assert [event for event in store.events if event[2]] == [("a", "UnknownFields", True)]

@@ -1,8 +1,9 @@
 """Recording Events without ever holding up the caller.
 
-Identical Events raise a count. Each object may send a burst of 25, then one per five minutes.
-Events are best-effort: one that finds the queue full, or fails three times, is dropped. They
-wait while the client is busy with other writes, and half of the queue is kept for warnings.
+Identical Events raise a count. Each object, and each container, may send a burst of 25, then one
+per five minutes. Events are best-effort: one that finds the queue full, or fails three times, is
+dropped. They wait while the client is busy with other writes, and half of the queue is kept for
+warnings.
 """
 
 import time
@@ -36,6 +37,8 @@ class Subject:
     name: str
     uid: str
     node: str
+    field_path: str = ""
+    """The container, as in `spec.containers{main}`."""
 
 
 @dataclass
@@ -122,6 +125,7 @@ def _new_event(subject: Subject, reason: str, message: str, warning: bool, momen
             "namespace": subject.namespace,
             "name": subject.name,
             "uid": subject.uid,
+            "fieldPath": subject.field_path,
         },
         "type": "Warning" if warning else "Normal",
         "reason": reason,

@@ -11,6 +11,7 @@ from vknode.contract.provider import overrides
 from vknode.contract.state import Blocked
 from vknode.errors import explain
 from vknode.kube.objects import Object
+from vknode.pods.fields import field_warnings
 from vknode.pods.fit import Footprint, misfits, missing_resources
 from vknode.pods.resolve.volumes import is_default_token, kind_of, mountable
 from vknode.pods.status.pod import Rejection
@@ -58,6 +59,7 @@ def ignored(pod: Object, provider: ProviderClient) -> Iterator[tuple[str, str]]:
     name = provider.spec.name
     if not provider.declared.runs_probes and any(any(handlers_of(c)) for c in containers_of(pod)):
         yield "ProbesIgnored", f"provider {name} does not carry out probes or lifecycle hooks"
+    yield from field_warnings(pod, name)
 
 
 def _evaded_taint(pod: Object, node: Object, ours: Collection[str]) -> str | None:

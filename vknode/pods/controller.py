@@ -16,6 +16,7 @@ from vknode.concurrency.broadcast import Changes
 from vknode.concurrency.controller import Controller, Outcome, Result
 from vknode.concurrency.slots import Slots
 from vknode.concurrency.supervise import supervise
+from vknode.contract.edits import all_containers_of, ephemeral_containers_of
 from vknode.contract.pod import Pod
 from vknode.contract.run import KeyParts, Run, parse_key, pod_stem
 from vknode.contract.state import RetryLater
@@ -140,6 +141,9 @@ class PodController:
     def _admit_container(self, run: Run) -> None:
         if why := admission.provider_refusal(dict(run.manifest or {}), self._provider):
             raise RetryLater(why.message, reason=why.reason)
+        if ephemeral_containers_of(run.manifest) and (pod := self._owner_of(run.key)):
+            for warning in admission.ignored(pod.manifest, self._provider):
+                self._publisher.record_warning(pod, *warning)
 
     async def _resolve_container(self, run: Run, addresses: Sequence[str]) -> Pod:
         pod = self._owner_of(run.key)
@@ -219,8 +223,10 @@ class PodController:
         return bool((pod := self._by_stem.get(run.stem)) and pod.claims(run.attempt))
 
     def _record_event(self, key: str, reason: str, message: str, warning: bool) -> None:
-        if pod := self._owner_of(key):
-            self._publisher.event(pod, reason, message, warning=warning)
+        if (parts := parse_key(key)) and (pod := self._by_stem.get(parts.stem)):
+            names = dict(enumerate(spec["name"] for spec in all_containers_of(pod.manifest)))
+            container = names.get(parts.container[0], "") if parts.container else ""
+            self._publisher.event(pod, reason, message, warning=warning, container=container)
 
     def _count(self, phase: str) -> int:
         return sum(phase_of(pod) == phase for pod in self._informer.objects.values())

@@ -7,7 +7,6 @@ probes has no task at rest.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
@@ -35,7 +34,7 @@ from vknode.runtime import state as to
 from vknode.runtime.actions import Actions, PullFailed
 from vknode.runtime.containers import Containers, Task
 from vknode.runtime.decide import Role, roles_of
-from vknode.runtime.events import kill_reason, start_events
+from vknode.runtime.events import Event, kill_reason, start_events
 from vknode.runtime.hooks import Checker
 from vknode.runtime.prober import probe_forever
 from vknode.runtime.state import (
@@ -159,14 +158,17 @@ class PodWorker:
 
     def _record_events(self, before: Containers, reported: Containers) -> None:
         runtime = self._actions.runtime
-        record = partial(runtime.context.event, self.run.key)
-        for old, new, last, spec in zip(
-            before.states, reported.states, self._pod.states, reported.specs, strict=False
-        ):
-            for event in start_events(old, new, spec["name"]) if runtime.records_events else ():
-                record(event.reason, event.message, warning=event.warning)
-            if (why := kill_reason(old, last)) or (why is not None and runtime.records_events):
-                record("Killing", f"Stopping container {spec['name']}: {why}".removesuffix(": "))
+        for position, old in enumerate(before.states):
+            new, name = reported.states[position], reported.specs[position]["name"]
+            events = [*start_events(old, new, name)] if runtime.records_events else []
+            why = kill_reason(old, self._pod.states[position])
+            if why or (why is not None and runtime.records_events):
+                events.append(
+                    Event("Killing", f"Stopping container {name}: {why}".removesuffix(": "))
+                )
+            for reason, message, warning in events:
+                key = container_key(self.run.key, position, to.attempt_of(new))
+                runtime.context.event(key, reason, message, warning=warning)
 
     async def _perform(self, task: Task, scope: anyio.CancelScope) -> None:
         position, run = task.position, self._run(task.position, task.attempt)

@@ -86,9 +86,18 @@ class Publisher:
             pod.warnings.add((reason, message))
             self.event(pod, reason, message, warning=True)
 
-    def event(self, pod: PodEntry, reason: str, message: str, *, warning: bool = False) -> None:
+    def event(
+        self,
+        pod: PodEntry,
+        reason: str,
+        message: str,
+        *,
+        warning: bool = False,
+        container: str = "",
+    ) -> None:
         metadata = pod.manifest["metadata"]
-        subject = Subject("Pod", metadata["namespace"], metadata["name"], pod.uid, pod.node)
+        path = _field_path(pod.manifest, container)
+        subject = Subject("Pod", metadata["namespace"], metadata["name"], pod.uid, pod.node, path)
         self._recorder.record(subject, reason, message, warning=warning)
         say = log.warning if warning else log.debug
         say("pod.event", pod=full_name_of(pod.manifest), reason=reason, message=message)
@@ -136,7 +145,7 @@ class Publisher:
             if (state := status["state"]) == earlier.get(name, {}).get("state"):
                 continue
             if "running" in state and not (self._runtime and self._runtime.records_events):
-                self.event(pod, "Started", f"Started container {name}")
+                self.event(pod, "Started", f"Started container {name}", container=name)
             elif message := state.get("waiting", {}).get("message"):
                 reason = state["waiting"].get("reason", "")
                 blocked = isinstance(report.containers.get(name, report), Blocked)
@@ -144,3 +153,10 @@ class Publisher:
         for (reason, message), is_failure in waits.items():
             for shown, warning in _KUBELET_EVENTS.get(reason) or [(reason, bool(is_failure))]:
                 self.event(pod, shown, message, warning=warning)
+
+
+def _field_path(pod: Object, container: str) -> str:
+    for key in ("containers", "initContainers", "ephemeralContainers"):
+        if any(spec["name"] == container for spec in pod["spec"].get(key, ())):
+            return f"spec.{key}{{{container}}}"
+    return ""
