@@ -67,7 +67,19 @@ def test_a_new_node_has_what_the_flags_say(api, name, start_agent):
     assert node["spec"]["providerID"] == "x://1"
     assert [address["address"] for address in status["addresses"]] == ["127.0.0.1", "::1"]
     capacity = {"cpu": "8", "memory": "256Gi", "pods": "1k", "nvidia.com/gpu": "2"}
-    assert status["capacity"] == status["allocatable"] == capacity
+    assert status["capacity"] == status["allocatable"] == capacity | {"ephemeral-storage": "1Ti"}
+
+
+def test_an_extended_resource_that_another_adds_is_allocatable(api, name, path, start_agent):
+    start_agent()
+    api.wait_ready(name)
+    for amount in ("4", "2", None):
+        api.patch(f"{path}/status", {"status": {"capacity": {"example.com/seat": amount}}})
+        until(
+            lambda n=amount: api.node(name)["status"]["allocatable"].get("example.com/seat") == n,
+            f"{amount} seats",
+            timeout=10,
+        )
 
 
 def test_a_restart_can_add_an_address_and_a_provider_id(api, name, start_agent):

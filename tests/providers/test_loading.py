@@ -36,7 +36,8 @@ def test_the_mock_reads_the_config_file_of_gos_mock(tmp_path):
     path = tmp_path / "mock.json"
     path.write_text('{"a": {"cpu": 2, "others": {"x.io/y": "1"}, "providerID": "p://a"}}')
     description = provider_config(vknode.MockProvider, path).nodes["a"].description()
-    assert description.capacity == {"cpu": "2", "memory": "256Gi", "pods": "1000", "x.io/y": "1"}
+    defaults = {"memory": "256Gi", "pods": "1000", "ephemeral-storage": "1Ti"}
+    assert description.capacity == {"cpu": "2", "x.io/y": "1", **defaults}
     assert description.provider_id == "p://a"
 
 

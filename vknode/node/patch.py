@@ -95,10 +95,7 @@ def _description_patch(
             annotations_of(node), _annotations(desired), managed["annotations"]
         ),
     }
-    status: Object = {
-        key: _map_patch(current.get(key, {}), desired.capacity, managed["capacity"], _same_amount)
-        for key in ("capacity", "allocatable")
-    }
+    status = _resources_patch(current, desired.capacity, managed["capacity"])
     status["nodeInfo"] = _map_patch(current.get("nodeInfo", {}), desired.node_info, [])
     if current.get("daemonEndpoints") != desired.endpoints:
         status["daemonEndpoints"] = desired.endpoints
@@ -108,6 +105,21 @@ def _description_patch(
     if [address for address in addresses if address not in others] != desired.addresses:
         status["addresses"] = [*desired.addresses, *others, {"$patch": "replace"}]
     return metadata, status
+
+
+def _resources_patch(current: Object, desired: Mapping[str, str], ours: list[str]) -> Object:
+    """As on a kubelet, extended resources that others put into the capacity are allocatable."""
+    capacity, allocatable = current.get("capacity", {}), current.get("allocatable", {})
+    theirs = {name: capacity[name] for name in capacity if _is_extended(name) and name not in ours}
+    removable = [*ours, *filter(_is_extended, allocatable)]
+    return {
+        "capacity": _map_patch(capacity, desired, ours, _same_amount),
+        "allocatable": _map_patch(allocatable, {**theirs, **desired}, removable, _same_amount),
+    }
+
+
+def _is_extended(resource: str) -> bool:
+    return "/" in resource and "kubernetes.io/" not in resource
 
 
 def _map_patch(

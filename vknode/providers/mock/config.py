@@ -25,7 +25,8 @@ class _Node(BaseModel):
         return self
 
     def description(self) -> NodeDescription:
-        capacity = {"cpu": self.cpu, "memory": self.memory, "pods": self.pods, **self.others}
+        capacity = {"cpu": self.cpu, "memory": self.memory, "pods": self.pods}
+        capacity |= {"ephemeral-storage": "1Ti", **self.others}
         return NodeDescription(capacity=capacity, provider_id=self.provider_id)
 
 
