@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from socket import gethostname, socket
 
+from vknode.contract.pod import ClusterDNS
 from vknode.contract.provider import BaseProvider
 from vknode.errors import ConfigError
 from vknode.kube.cluster import Cluster
@@ -108,6 +109,7 @@ class Plan:
             resync_period=self.settings.full_resync_period,
             host_addresses=node.addresses,
             taint_keys=frozenset(taint.key for taint in node.taints),
+            cluster_dns=ClusterDNS(self.settings.cluster_dns, self.settings.cluster_domain),
         )
 
     def current_target(self) -> Target:
@@ -136,10 +138,13 @@ def provider_spec(provider: type[BaseProvider] | None, settings: Settings) -> Pr
         raise ConfigError(
             f"--nodes {count}: provider {provider_name(cls)} is a single node; leave it out"
         )
+    config = provider_config(cls, settings.provider_config)
+    if hasattr(config, "_cluster_domain"):  # for a runtime that names a sandbox as it opens it
+        config._cluster_domain = settings.cluster_domain
     return ProviderSpec(
         cls=cls,
         name=provider_name(cls),
-        config=provider_config(cls, settings.provider_config),
+        config=config,
         node_names=tuple(f"{name}-{n}" for n in range(count)) if count else (name,),
         state_dir=settings.state_dir or Path(states, "vknode", settings.node_name).expanduser(),
     )

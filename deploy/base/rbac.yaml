@@ -37,6 +37,10 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get]
+  # Read, by name, a pod's claims and their volumes, for a provider that mounts them on its host.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims, persistentvolumes]
+    verbs: [get]
   # Learn who calls the kubelet port with a token.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]

@@ -56,12 +56,14 @@ def test_expansion(text, result):
 
 
 def test_environment_command_and_addresses(api, space, start_agent, cloud):
-    space.create("configmaps", "map", data={"SHARED": "map", "RAW": "$(SHARED)"})
+    data = {"SHARED": "map", "RAW": "$(SHARED)"}
+    space.create("configmaps", "map", data=data, binaryData={"BLOB": b64(b"b")})
     space.create("secrets", "secret", data={"SHARED": b64(b"secret"), "BYTES": b64(b"\xff")})
     ports = [{"name": "web-ui", "port": 80}, {"name": "dns", "port": 53, "protocol": "UDP"}]
     address = space.create("services", "my-svc", spec={"ports": ports})["spec"]["clusterIP"]
     space.create("services", "headless", spec={"ports": ports, "clusterIP": "None"})
     start_agent(cloud.provider, capacity="memory=3Gi")
+    blob = {"name": "map", "key": "BLOB", "optional": True}
     main = container(
         envFrom=[
             {"configMapRef": {"name": "map"}},
@@ -73,6 +75,7 @@ def test_environment_command_and_addresses(api, space, start_agent, cloud):
             {"name": "LITERAL", "value": "$(SHARED) $(LATER) $(MY_SVC_SERVICE_PORT)"},
             {"name": "LATER", "value": "later"},
             secret_key("OPTIONAL", "secret", "absent", optional=True),
+            {"name": "KEYED", "valueFrom": {"configMapKeyRef": blob}},
             field("LABEL", "metadata.labels['a']"),
             field("NODE", "spec.nodeName"),
             field("HOST", "status.hostIP"),
@@ -98,6 +101,8 @@ def test_environment_command_and_addresses(api, space, start_agent, cloud):
         "P_SHARED": "map",
         "LITERAL": "secret $(LATER) 80",
         "OPTIONAL": None,
+        "BLOB": None,
+        "KEYED": None,
         "LABEL": "b",
         "NODE": space.name,
         "HOST": "127.0.0.1",

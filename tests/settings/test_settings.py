@@ -82,6 +82,8 @@ def test_taints():
         ("capacity", "pods=1.5"),
         ("node_ip", "127.0.0.1,127.0.0.2"),
         ("node_ip", "localhost"),
+        ("cluster_dns", "kube-dns"),
+        ("cluster_domain", "cluster local"),
         ("metrics_addr", "10255"),
         ("log_level", "loud"),
         ("adopt_node", "maybe"),

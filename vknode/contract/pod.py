@@ -15,7 +15,10 @@ class File:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Volume:
     kind: str
-    """As the pod spec spells it: `configMap`, `emptyDir`, `hostPath` and so on."""
+    """As the pod spec spells it: `configMap`, `emptyDir`, `hostPath` and so on.
+
+    For a runtime with `local_volumes`, a claim is the volume that it is bound to.
+    """
     source: Mapping[str, Any]
     """What the pod spec has under that key, such as the ConfigMap's name."""
     files: Mapping[str, File]
@@ -25,7 +28,7 @@ class Volume:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Mount:
     volume: str
-    """Its name; empty for the file that takes the termination message."""
+    """Its name; empty for a file of vknode's own, such as `/etc/hosts` or the termination log."""
     path: str
     sub_path: str = ""
     read_only: bool = False
@@ -57,6 +60,12 @@ class PullCredential:
     password: str = field(repr=False)
 
 
+@dataclass(frozen=True, slots=True)
+class ClusterDNS:
+    servers: tuple[str, ...] = ()
+    domain: str = "cluster.local"
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Pod:
     """What to run. vknode makes it; providers only read it."""
@@ -72,7 +81,13 @@ class Pod:
     """The contents of those that it names and that exist, for a back end that has its own."""
     secrets: Mapping[str, Mapping[str, bytes]] = field(repr=False)
     manifest: Mapping[str, Any] = field(repr=False, compare=False)
+    limits: Mapping[str, float] = field(default_factory=dict)
+    """Those of the pod as a whole, from `spec.resources`."""
+    hostname: str = ""
+    """Fully qualified with `setHostnameAsFQDN`. Empty with `hostNetwork`: it has the host's."""
     _place: Callable[[Sequence[str]], "Pod"] = field(repr=False, compare=False)
+    _addresses: Sequence[str] = field(default=(), repr=False, compare=False)
+    _cluster_dns: ClusterDNS = field(default=ClusterDNS(), repr=False, compare=False)
 
     def container(self, name: str) -> Container:
         """The container or init container of this name."""

@@ -43,6 +43,9 @@ def required_permissions(plan: Plan, *, as_node: bool) -> Iterator[Permission]:
         yield Permission("certificatesigningrequests.certificates.k8s.io", "create get")
     if not as_node:
         yield Permission("configmaps", "get")
+    if not as_node and getattr(plan.provider.cls, "local_volumes", False):
+        yield Permission("persistentvolumeclaims", "get")
+        yield Permission("persistentvolumes", "get")
     if settings.enable_node_lease:
         yield Permission(_LEASES, "get create update", "kube-node-lease", node)
     if settings.delete_node_on_exit:

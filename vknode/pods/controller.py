@@ -5,7 +5,7 @@ queues its UID; the reconciler then acts on all that is known.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import anyio
@@ -17,7 +17,7 @@ from vknode.concurrency.controller import Controller, Outcome, Result
 from vknode.concurrency.slots import Slots
 from vknode.concurrency.supervise import supervise
 from vknode.contract.edits import all_containers_of, ephemeral_containers_of
-from vknode.contract.pod import Pod
+from vknode.contract.pod import ClusterDNS, Pod
 from vknode.contract.run import KeyParts, Run, parse_key, pod_stem
 from vknode.contract.state import RetryLater
 from vknode.kube.connection import Connection
@@ -47,6 +47,7 @@ class PodOptions:
     resync_period: float
     host_addresses: Sequence[str]
     taint_keys: frozenset[str]
+    cluster_dns: ClusterDNS = field(default_factory=ClusterDNS)
 
 
 class PodController:
@@ -77,7 +78,7 @@ class PodController:
         self._workers = Controller[str](options.workers, QUEUE_WAIT.observe)
         self._wake = self._workers.queue.add
         self._poller = Poller(provider)
-        self._resolver = Resolver(connection, provider, hosts)
+        self._resolver = Resolver(connection, provider, hosts, options.cluster_dns)
         self._publisher = Publisher(
             connection.requests,
             self._informer,

@@ -10,14 +10,25 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
+from types import MappingProxyType
 
 from vknode.contract.pod import File
+from vknode.runtime.tmpfs import mount_points
 
 _CURRENT = "..data"
 
 
-def write_files(volume: Path, files: Mapping[str, File], group: int | None) -> None:
-    """`group` is the pod's fsGroup. Raises ValueError for a path that leads out of the volume."""
+def write_files(
+    volume: Path,
+    files: Mapping[str, File],
+    group: int | None,
+    private: Mapping[str, int | None] = MappingProxyType({}),
+) -> None:
+    """`group` is the pod's fsGroup. The `private` files are only for it and for their owners.
+
+    Raises ValueError for a path that leads out of the volume.
+    """
+    owners = {_inside(path): owner for path, owner in private.items()}
     paths = {_inside(path): file for path, file in files.items()}
     facts = sorted((str(path), file.mode, file.data) for path, file in paths.items())
     version = volume / f"..{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
@@ -25,10 +36,13 @@ def write_files(volume: Path, files: Mapping[str, File], group: int | None) -> N
     if (volume / _CURRENT).resolve() != version.resolve():
         shutil.rmtree(version, ignore_errors=True)  # half written, before a crash
         make_directories(version, 0o755)
+        for directory in sorted({parent for path in paths for parent in path.parents}):
+            (version / directory).mkdir(exist_ok=True)
+            set_access(version / directory, 0o755, group)
         for path, file in paths.items():
-            make_directories((version / path).parent, 0o755)
             (version / path).write_bytes(file.data)
-            set_access(version / path, file.mode, group)
+            mode = 0o600 if path in owners else file.mode
+            set_access(version / path, mode, group, owners.get(path))
         (link := volume / "..next").unlink(missing_ok=True)
         link.symlink_to(version.name)
         link.replace(volume / _CURRENT)
@@ -52,19 +66,25 @@ def make_directories(path: Path, mode: int) -> None:
             directory.chmod(mode)
 
 
-def set_access(path: Path, mode: int, group: int | None) -> None:
-    if group is not None:
-        try:
+def set_access(path: Path, mode: int, group: int | None, owner: int | None = None) -> None:
+    try:
+        if owner is not None:
+            os.chown(path, owner, -1)
+        if group is not None:
             os.chown(path, -1, group)
             mode |= 0o2000 if path.is_dir() else 0o440
-        except PermissionError:
-            mode |= 0o444  # only the pod can reach it, since the directory above is private
+    except OSError:  # we are not root, or our user namespace lacks that id
+        mode |= 0o444  # only the pod can reach it, since the directory above is private
     path.chmod(mode)
 
 
 def remove_tree(path: Path) -> bool:
     """Remove what we may, and say whether that was everything. Unlike `shutil`, `rm` and `chmod`
-    continue after errors and to any depth. Workloads may leave read-only directories."""
+    continue after errors and to any depth. Workloads may leave read-only directories.
+
+    If anything is mounted in it, nothing is removed: those files are another's."""
+    if mount_points(path):
+        return False
     for command in (["rm", "-rf"], ["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
         if path.exists():
             subprocess.run([*command, path.absolute()], stderr=subprocess.DEVNULL, check=False)

@@ -13,17 +13,11 @@ from vknode.contract.context import Context
 from vknode.contract.pod import Container, Mount, Pod, Volume
 from vknode.contract.run import Run
 from vknode.contract.state import RetryLater
-from vknode.runtime.files import make_directories, remove_tree, set_access, write_files
+from vknode.runtime.etc import etc_mounts
+from vknode.runtime.files import make_directories
+from vknode.runtime.pod_directory import WITH_FILES, PodDirectory
 
-_WITH_FILES = ("configMap", "secret", "downwardAPI", "projected")
 _MESSAGE_LIMIT = 4096
-_HOST_PATH_TESTS = {
-    "Directory": Path.is_dir,
-    "File": Path.is_file,
-    "Socket": Path.is_socket,
-    "CharDevice": Path.is_char_device,
-    "BlockDevice": Path.is_block_device,
-}
 
 
 class LocalVolumes:
@@ -47,15 +41,16 @@ class LocalVolumes:
         )
 
     async def create(self, whole: Run) -> None:
-        await run_sync(lambda: make_directories(self._directory(whole), 0o700))
+        await run_sync(lambda: make_directories(self._directory(whole).path, 0o700))
 
     async def update(self, whole: Run, pod: Pod) -> None:
-        await run_sync(self._write, self._directory(whole), pod)
+        await run_sync(self._directory(whole).write, pod)
 
     async def remove(self, whole: Run) -> None:
-        if not await run_sync(remove_tree, directory := self._directory(whole)):
-            # A container wrote files as another user. Move them, or each sweep would find them.
-            left = await anyio.Path(directory).rename(self._context.state_dir / f"left-{whole.key}")
+        if not await run_sync((directory := self._directory(whole)).remove):
+            # It holds a mount, or another user's files. Move it, or each sweep would find it.
+            left = self._context.state_dir / f"left-{whole.key}"
+            await anyio.Path(directory.path).rename(left)
             self._context.log.warning("volumes.left_behind", path=str(left))
 
     async def keys(self) -> list[str]:
@@ -78,51 +73,50 @@ class LocalVolumes:
         (root := self._context.state_dir / "pods").mkdir(mode=0o700, exist_ok=True)
         return root
 
-    def _directory(self, run: Run) -> Path:
-        return self._root() / run.pod_key
+    def _directory(self, run: Run) -> PodDirectory:
+        return PodDirectory(self._root() / run.pod_key, self._context.state_dir / "runtime.pid")
 
     def _message_file(self, run: Run) -> Path:
-        return self._directory(run) / f"{run.key}.message"
-
-    def _write(self, directory: Path, pod: Pod) -> None:
-        make_directories(directory / "volumes", 0o700)
-        group = pod.manifest["spec"].get("securityContext", {}).get("fsGroup")
-        for name, volume in pod.volumes.items():
-            path = directory / "volumes" / name
-            if volume.kind in _WITH_FILES:
-                write_files(path, volume.files, group)
-            elif volume.kind == "emptyDir" and not path.exists():
-                path.mkdir()
-                set_access(path, 0o777, group)
+        return self._directory(run).path / f"{run.key}.message"
 
     def _mount(self, whole: Run, pod: Pod, run: Run) -> Container:
         directory, container = self._directory(whole), pod.container(run.container)
-        self._write(directory, pod)
+        directory.write(pod)
         mounts = [_sourced(m, pod.volumes[m.volume], directory) for m in container.mounts]
+        mounts += etc_mounts(directory.path / "etc", run, pod, self._context)
         if path := container.manifest.get("terminationMessagePath"):
             (file := self._message_file(run)).touch()
             file.chmod(0o666)
             mounts.append(Mount(volume="", path=path, local_path=file))
-        sealed = [name for name, volume in pod.volumes.items() if volume.kind in _WITH_FILES]
+        sealed = [name for name, volume in pod.volumes.items() if volume.kind in WITH_FILES]
         for outer in mounts:
             if outer.volume in sealed and not outer.sub_path:
                 _make_mount_points(outer, mounts)
         return replace(container, mounts=mounts)
 
 
-def _sourced(mount: Mount, volume: Volume, directory: Path) -> Mount:
-    root = _host_path(volume) if volume.kind == "hostPath" else directory / "volumes" / mount.volume
-    source, fixed = root / mount.sub_path, volume.kind in _WITH_FILES
+def _sourced(mount: Mount, volume: Volume, directory: PodDirectory) -> Mount:
+    root = directory.root(mount.volume, volume)
+    source, fixed = root / mount.sub_path, volume.kind in WITH_FILES
     real = Path(os.path.realpath(source))
     if ".." in Path(mount.sub_path).parts or not real.is_relative_to(root.resolve()):
-        raise ValueError(f"the subPath {mount.sub_path!r} leads out of volume {mount.volume}")
+        raise _bad_sub_path(mount, "leads out of")
     if volume.kind == "emptyDir" and real != root.resolve() / mount.sub_path:
-        raise ValueError(f"the subPath {mount.sub_path!r} of volume {mount.volume} follows a link")
-    if not real.exists():  # an empty directory, as on a kubelet
-        source = real = directory / "nothing" if fixed else real
-        make_directories(real, root.stat().st_mode & 0o7777)
+        raise _bad_sub_path(mount, "follows a link in")
+    try:
+        if not real.exists():  # an empty directory, as on a kubelet
+            source = real = directory.path / "nothing" if fixed else real
+            make_directories(real, root.stat().st_mode & 0o7777)
+    except OSError as error:
+        raise _bad_sub_path(mount, f"cannot be made ({error.strerror}) in") from error
+    read_only = mount.read_only or fixed or volume.source.get("readOnly", False)
     # Keep our own links, which follow updates. Resolve a workload's, which it could redirect.
-    return replace(mount, local_path=source if fixed else real, read_only=mount.read_only or fixed)
+    return replace(mount, local_path=source if fixed else real, read_only=read_only)
+
+
+def _bad_sub_path(mount: Mount, problem: str) -> RetryLater:
+    message = f"the subPath {mount.sub_path!r} {problem} volume {mount.volume}"
+    return RetryLater(message, reason="CreateContainerConfigError")
 
 
 def _make_mount_points(outer: Mount, mounts: list[Mount]) -> None:
@@ -134,14 +128,3 @@ def _make_mount_points(outer: Mount, mounts: list[Mount]) -> None:
             make_directories(point if inner.local_path.is_dir() else point.parent, 0o755)
             if not point.exists():
                 point.touch()
-
-
-def _host_path(volume: Volume) -> Path:
-    path, kind = Path(volume.source["path"]), volume.source.get("type") or ""
-    if kind == "FileOrCreate" and not path.exists():
-        path.touch(0o644)
-    elif kind in ("", "DirectoryOrCreate"):
-        make_directories(path, 0o755)
-    if kind and not _HOST_PATH_TESTS[kind.removesuffix("OrCreate")](path):
-        raise ValueError(f"the hostPath {path} is not of type {kind}")
-    return path

@@ -73,6 +73,13 @@ class Settings(BaseSettings):
         None, "Where the provider keeps state. Unset: $XDG_STATE_HOME/vknode/NODE."
     )
 
+    cluster_dns: types.ServerIPs = setting(
+        (), "The addresses of the cluster's DNS servers, for pods. Unset: the host's resolver."
+    )
+    cluster_domain: types.ObjectName = setting(
+        "cluster.local", "The cluster's DNS domain, for pods' search lists and full names."
+    )
+
     enable_node_lease: Switch = setting(
         True, "Heartbeat by Lease. If false, by Node status at the ping interval."
     )

@@ -92,6 +92,10 @@ def _node_ips(value: object) -> tuple[str, ...]:
     return tuple(map(str, addresses))
 
 
+def _servers(value: object) -> tuple[str, ...]:
+    return tuple(str(ip_address(str(item))) for item in _items(value))
+
+
 def _listen_address(value: object) -> object:
     if not isinstance(value, str):
         return value
@@ -117,5 +121,6 @@ Annotations = Annotated[dict[str, str], BeforeValidator(_map), _checked(values.c
 Capacity = Annotated[dict[str, str], BeforeValidator(_map), _checked(values.check_capacity)]
 Taints = Annotated[tuple[Taint, ...], BeforeValidator(_taints)]
 NodeIPs = Annotated[tuple[str, ...], BeforeValidator(_node_ips)]
+ServerIPs = Annotated[tuple[str, ...], BeforeValidator(_servers)]
 ListenIPs = Annotated[tuple[IPvAnyAddress, ...], BeforeValidator(_items)]
 ListenAddress = Annotated[tuple[str, int] | None, BeforeValidator(_listen_address)]

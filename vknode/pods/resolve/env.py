@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from vknode.contract import expansion
 from vknode.kube.objects import Object
 from vknode.pods.resolve.downward import Downward
 from vknode.pods.resolve.sources import Contents, Reference, Unresolvable
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
-_VALUE_LIMIT = 128 * 1024  # what Linux allows one variable or argument
 POD_LIMIT = 16 * 2**20
 
 
@@ -27,17 +27,15 @@ class Budget:
 
 
 def expand(text: str, variables: Mapping[str, str], budget: Budget | None = None) -> str:
-    """`$$` is `$`. What is unknown or unclosed stays, and a result is not expanded again."""
-    grown = 0
+    try:
+        return expansion.expand(text, variables, budget.spend if budget else str)
+    except ValueError as error:
+        raise Unresolvable(str(error)) from error
 
-    def substitute(match: re.Match[str]) -> str:
-        nonlocal grown
-        value = "$" if match[1] is None else variables.get(match[1], match[0])
-        if (grown := grown + len(value) - len(match[0])) > _VALUE_LIMIT:
-            raise Unresolvable(f"expanding $({match[1]}) makes a value longer than 128 KiB")
-        return budget.spend(value) if budget else value
 
-    return _REFERENCE.sub(substitute, text)
+def unset_variables(text: str, variables: Mapping[str, str]) -> list[str]:
+    """Those that `text` refers to, and that are empty or unknown."""
+    return [name for name in _REFERENCE.findall(text) if name and not variables.get(name)]
 
 
 def references(container: Object) -> Iterator[Reference]:

@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from vknode.contract.pod import Container, Mount, Pod, containers_of
+from vknode.contract.pod import ClusterDNS, Container, Mount, Pod, containers_of
 from vknode.kube.objects import Object
 from vknode.pods.resolve import env, pull, volumes
 from vknode.pods.resolve.downward import Downward
 from vknode.pods.resolve.sources import Contents, Unresolvable
 from vknode.pods.resolve.tokens import TokenSpec
+from vknode.runtime.names import hostname
 from vknode.values import parse_quantity
 
 
@@ -24,6 +25,8 @@ class Inputs:
     with_files: bool
     required: Collection[str]
     """The containers whose variables must resolve. Any other has none if they do not."""
+    starting: bool
+    cluster_dns: ClusterDNS
 
     def build(self, addresses: Sequence[str] = ()) -> Pod:
         downward = replace(self.downward, pod_addresses=addresses)
@@ -48,13 +51,19 @@ class Inputs:
             config_maps=self.contents.of_kind("configMap"),
             secrets=self.contents.of_kind("secret"),
             manifest=manifest,
+            limits=_amounts(spec.get("resources", {}).get("limits", {})),
+            hostname=hostname(manifest, self.cluster_dns.domain),
             _place=self.build,
+            _addresses=addresses,
+            _cluster_dns=self.cluster_dns,
         )
 
     def _container(self, downward: Downward, count: int, spec: Object) -> Container:
         budget = env.Budget(env.POD_LIMIT // count)
         try:
             variables = env.environment(spec, self.services, self.env_contents, downward, budget)
+            if self.starting and spec["name"] in self.required:
+                _check_sub_paths(spec, variables)
             return self._with_variables(spec, variables, budget)
         except Unresolvable:
             if spec["name"] in self.required:
@@ -100,7 +109,18 @@ def plain_pod(manifest: Object) -> Pod:
         volumes=[],
         with_files=False,
         required=(),
+        starting=False,
+        cluster_dns=ClusterDNS(),
     ).build()
+
+
+def _check_sub_paths(container: Object, variables: Mapping[str, str]) -> None:
+    """With a variable left out, the container would get more of the volume than was meant."""
+    for mount in container.get("volumeMounts", ()):
+        if unset := ", ".join(env.unset_variables(mount.get("subPathExpr", ""), variables)):
+            raise Unresolvable(
+                f"the subPathExpr of volume {mount['name']} has no value for {unset}"
+            )
 
 
 def _amounts(quantities: Mapping[str, str]) -> dict[str, float]:

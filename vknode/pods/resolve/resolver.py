@@ -5,23 +5,34 @@ only when it starts. For a whole-pod provider, every container starts with the p
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeVar, TypeVarTuple
 
 import anyio
 
-from vknode.contract.pod import Pod, containers_of
+from vknode.contract.pod import ClusterDNS, Pod, containers_of
 from vknode.kube.connection import Connection
 from vknode.kube.errors import ApiError
 from vknode.kube.objects import Object
-from vknode.pods.resolve import env, pull, volumes
+from vknode.pods.resolve import claims, env, pull, volumes
 from vknode.pods.resolve.downward import Downward
 from vknode.pods.resolve.inputs import Inputs
 from vknode.pods.resolve.services import ServiceLinks
-from vknode.pods.resolve.sources import Contents, Data, Reference, Sources
+from vknode.pods.resolve.sources import (
+    Contents,
+    Data,
+    Reference,
+    Sources,
+    VolumeNotReady,
+    VolumeRefused,
+)
 from vknode.pods.resolve.tokens import Token, TokenSpec, fresh_token
 from vknode.provider_client import ProviderClient
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 _FRESH = 1  # starts within so many seconds share one read of an object
 _AUTHORIZER_LAG = 1.5  # a node may read a pod's Secrets only a moment after the pod is bound to it
@@ -38,19 +49,27 @@ class Needs:
     """The version of the Services that it was given, if it needs nothing else that can change."""
     last_seen: dict[Reference, Data] = field(default_factory=dict)
     tokens: dict[TokenSpec, Token] = field(default_factory=dict)
+    claims: dict[str, Object] = field(default_factory=dict)
+    """By the name of the volume. A binding never changes, so each is read once."""
 
 
 class Resolver:
     """Its methods raise Unresolvable or ApiError."""
 
     def __init__(
-        self, connection: Connection, provider: ProviderClient, hosts: Sequence[str]
+        self,
+        connection: Connection,
+        provider: ProviderClient,
+        hosts: Sequence[str],
+        cluster_dns: ClusterDNS,
     ) -> None:
         self._client = connection.requests
         self._sources = Sources(connection.requests)
         self._links = ServiceLinks(connection.watches)
         self._provider = provider
         self._hosts = hosts
+        self._cluster_dns = cluster_dns
+        self._local_volumes = bool(provider.runtime and provider.runtime.local_volumes)
         self.services = self._links.informer
 
     def expire(self, pods: Iterable[Needs]) -> None:
@@ -89,43 +108,67 @@ class Resolver:
         specs = manifest["spec"].get("volumes", ())
         mounted = [volume for volume in specs if volumes.mountable(volume, declared.volume_kinds)]
         not_before = max(needs.not_before, anyio.current_time() - _FRESH if starting else 0)
-        objects = None
-        while objects is None:
-            try:
-                objects = await self._read(manifest, mounted, needs, required, not_before)
-            except ApiError as error:
-                if error.code != 403 or anyio.current_time() > needs.born + _AUTHORIZER_LAG:
-                    raise
-                await anyio.sleep(0.1)
+        objects: dict[Reference, Data | None] = {}
+        try:
+            if self._local_volumes:  # as on a kubelet, a volume that nothing mounts is passed over
+                used = volumes.in_use(manifest)
+                mounted = [volume for volume in mounted if volume["name"] in used]
+            if self._local_volumes and starting:
+                await _authorized(needs, self._read_claims, manifest, node, mounted, needs)
+                self._check_claims(manifest, needs)
+            if declared.needs_files:
+                objects = await _authorized(
+                    needs, self._read_volumes, manifest, mounted, needs, not_before
+                )
+        except ApiError as error:
+            raise VolumeNotReady(str(error)) from error
+        objects |= await _authorized(needs, self._read, manifest, needs, required, not_before)
         return Inputs(
             contents=Contents(objects, needs.last_seen),
-            env_contents=Contents(objects, {} if starting else needs.last_seen),
+            env_contents=Contents(objects, {} if starting else needs.last_seen).for_variables(),
             tokens={spec: token.text for spec, token in needs.tokens.items()},
             services=self._links.of(manifest),
             downward=Downward(manifest, node["status"].get("allocatable", {}), self._hosts),
-            volumes=mounted,
+            volumes=[needs.claims.get(volume["name"], volume) for volume in mounted],
             with_files=declared.needs_files,
             required=required,
+            starting=starting,
+            cluster_dns=self._cluster_dns,
         )
 
-    async def _read(
-        self,
-        pod: Object,
-        mounted: list[Object],
-        needs: Needs,
-        required: Collection[str],
-        not_before: float,
+    async def _read_claims(
+        self, pod: Object, node: Object, mounted: list[Object], needs: Needs
+    ) -> None:
+        for volume in filter(claims.is_claim, mounted):
+            if (name := volume["name"]) not in needs.claims:
+                needs.claims[name] = await claims.bound_volume(self._client, pod, node, volume)
+
+    def _check_claims(self, pod: Object, needs: Needs) -> None:
+        """The provider is asked about the pod's claims as it would be about hostPath volumes."""
+        if needs.claims:
+            actual = [needs.claims.get(volume["name"], volume) for volume in pod["spec"]["volumes"]]
+            spec = pod["spec"] | {"volumes": list(map(claims.as_host_path, actual))}
+            if why := self._provider.refusal(pod | {"spec": spec}):
+                raise VolumeRefused(f"a claim is bound to a path of the host, and {why}")
+
+    async def _read_volumes(
+        self, pod: Object, mounted: list[Object], needs: Needs, not_before: float
     ) -> dict[Reference, Data | None]:
-        needed: list[Reference] = []
+        for token in {token for volume in mounted for token in volumes.token_specs(volume)}:
+            old = needs.tokens.get(token)
+            needs.tokens[token] = await fresh_token(self._client, pod, token, old)
+        namespace = pod["metadata"]["namespace"]
+        needed = (reference for volume in mounted for reference in volumes.references(volume))
+        return {ref: await self._sources.read(namespace, ref, not_before) for ref in needed}
+
+    async def _read(
+        self, pod: Object, needs: Needs, required: Collection[str], not_before: float
+    ) -> dict[Reference, Data | None]:
+        """What variables and image pulls refer to."""
+        needed = pull.references(pod) if self._provider.declared.needs_files else []
         others: list[Reference] = []
         for spec in containers_of(pod):
             (needed if spec["name"] in required else others).extend(env.references(spec))
-        if self._provider.declared.needs_files:
-            needed += [reference for volume in mounted for reference in volumes.references(volume)]
-            needed += pull.references(pod)
-            for token in {token for volume in mounted for token in volumes.token_specs(volume)}:
-                old = needs.tokens.get(token)
-                needs.tokens[token] = await fresh_token(self._client, pod, token, old)
         namespace = pod["metadata"]["namespace"]
         objects = {ref: await self._sources.read(namespace, ref, not_before) for ref in needed}
         for reference in set(others) - objects.keys():
@@ -142,3 +185,14 @@ class Resolver:
                 old = needs.last_seen.get(reference, {})
                 needs.last_seen[reference] = data if old.keys() <= data.keys() else old | data
         return pod
+
+
+async def _authorized(needs: Needs, read: Callable[[*Ts], Awaitable[T]], *arguments: *Ts) -> T:
+    """Read again while a 403 may only mean that the authorizer has yet to learn of the pod."""
+    while True:
+        try:
+            return await read(*arguments)
+        except ApiError as error:
+            if error.code != 403 or anyio.current_time() > needs.born + _AUTHORIZER_LAG:
+                raise
+        await anyio.sleep(0.1)

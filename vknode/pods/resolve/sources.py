@@ -22,6 +22,10 @@ class VolumeNotReady(Unresolvable):
     reason = "FailedMount"
 
 
+class VolumeRefused(Unresolvable):
+    reason = "Refused"
+
+
 def reason_for(error: Exception) -> str:
     return error.reason if isinstance(error, Unresolvable) else Unresolvable.reason
 
@@ -37,6 +41,10 @@ class Reference(NamedTuple):
 Data = dict[str, bytes]
 
 
+class _Binary(bytes):
+    """A value of a ConfigMap's `binaryData`."""
+
+
 @dataclass(frozen=True, slots=True)
 class Contents:
     """What one pod's references stand for. None means that there is no such object."""
@@ -44,6 +52,17 @@ class Contents:
     objects: dict[Reference, Data | None]
     last_seen: dict[Reference, Data]
     """Stands in for a required object or key that has been deleted since the pod got it."""
+
+    def for_variables(self) -> "Contents":
+        """Without any `binaryData`, which only volumes get."""
+
+        def text(data: Data) -> Data:
+            return {key: value for key, value in data.items() if not isinstance(value, _Binary)}
+
+        return Contents(
+            {reference: data and text(data) for reference, data in self.objects.items()},
+            {reference: text(data) for reference, data in self.last_seen.items()},
+        )
 
     def of_kind(self, kind: str) -> dict[str, Data]:
         found = ((ref, data) for ref, data in self.objects.items() if ref.kind == kind)
@@ -111,7 +130,8 @@ class Sources:
 def _data(reference: Reference, obj: Object) -> Data:
     if reference.kind == "secret":
         return {key: base64.b64decode(text or "") for key, text in obj.get("data", {}).items()}
+    binary = obj.get("binaryData", {})
     return {
         **{key: text.encode() for key, text in obj.get("data", {}).items()},
-        **{key: base64.b64decode(text or "") for key, text in obj.get("binaryData", {}).items()},
+        **{key: _Binary(base64.b64decode(text or "")) for key, text in binary.items()},
     }

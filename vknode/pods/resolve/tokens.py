@@ -11,7 +11,7 @@ from vknode import clock
 from vknode.kube.client import Client
 from vknode.kube.errors import ApiError, NotFound
 from vknode.kube.objects import Object, name_of, uid_of
-from vknode.pods.resolve.sources import Unresolvable
+from vknode.pods.resolve.sources import VolumeNotReady
 
 log = structlog.get_logger()
 
@@ -55,7 +55,7 @@ async def fresh_token(client: Client, pod: Object, spec: TokenSpec, old: Token |
         status = (await client.create(path, {"spec": request}))["status"]
     except ApiError as error:
         if not old and isinstance(error, NotFound):
-            raise Unresolvable(f'no token for serviceAccount "{account}": {error}') from error
+            raise VolumeNotReady(f'no token for serviceAccount "{account}": {error}') from error
         if not old:
             raise
         log.warning("token.refresh_failed", pod=name_of(pod), error=str(error))

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from vknode.contract.pod import File, Volume
+from vknode.contract.pod import File, Volume, containers_of
 from vknode.kube.objects import Object
 from vknode.pods.resolve.downward import Downward
-from vknode.pods.resolve.sources import Contents, Reference, Unresolvable
+from vknode.pods.resolve.sources import Contents, Reference, Unresolvable, VolumeNotReady
 from vknode.pods.resolve.tokens import TokenSpec
 
 
@@ -20,6 +20,12 @@ def mountable(volume: Object, kinds: Collection[str]) -> bool:
 def is_default_token(volume: Object) -> bool:
     """The volume that admission adds to nearly every pod, whether it is used or not."""
     return "projected" in volume and volume["name"].startswith("kube-api-access-")
+
+
+def in_use(pod: Object) -> set[str]:
+    """The names of the volumes that some container mounts."""
+    containers = [*containers_of(pod), *pod["spec"].get("ephemeralContainers", ())]
+    return {mount["name"] for entry in containers for mount in entry.get("volumeMounts", ())}
 
 
 def references(volume: Object) -> Iterator[Reference]:
@@ -43,9 +49,12 @@ def with_files(
 ) -> Volume:
     whole = volume.get(kind_of(volume), {})
     default_mode, files = whole.get("defaultMode", 0o644), {}
-    for kind, source in _projections(volume):
-        for item, data in _items(kind, source, contents, tokens, downward):
-            files[item["path"]] = File(data=data, mode=item.get("mode", default_mode))
+    try:
+        for kind, source in _projections(volume):
+            for item, data in _items(kind, source, contents, tokens, downward):
+                files[item["path"]] = File(data=data, mode=item.get("mode", default_mode))
+    except Unresolvable as error:
+        raise VolumeNotReady(f'volume "{volume["name"]}": {error}') from error
     return Volume(kind=kind_of(volume), source=whole, files=files)
 
 
