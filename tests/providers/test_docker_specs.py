@@ -1,8 +1,15 @@
 import pytest
 
 from vknode.providers.docker.admission import unsupported_features
-from vknode.providers.docker.images import image_path, matches
+from vknode.providers.docker.config import DockerConfig
+from vknode.providers.docker.images import image_id, image_path, matches
 from vknode.providers.docker.specs import sandbox_spec
+
+DIGEST = f"sha256:{'a' * 64}"
+
+
+def unsupported(spec, **config):
+    return "; ".join(unsupported_features({"spec": spec}, DockerConfig(**config)))
 
 
 @pytest.mark.parametrize(
@@ -22,7 +29,7 @@ def test_credentials_go_only_to_their_registry(registry, image, expected):
     assert matches(registry, image) == expected
 
 
-@pytest.mark.parametrize("image", ["../containers/x", "a/../b", "a?b", "a b", ""])
+@pytest.mark.parametrize("image", ["../containers/x", "a/../b", "a?b", "a b", "", "Upper", "a/B:1"])
 def test_an_image_name_cannot_steer_a_request(image):
     with pytest.raises(ValueError, match="not the name"):
         image_path(image)
@@ -41,7 +48,7 @@ def test_a_sub_path_that_another_container_could_swap_is_refused(theirs, refused
         "containers": [container("ours", {"subPath": "a"}), container("theirs", theirs)],
         "volumes": [{"name": "v", "emptyDir": {}}],
     }
-    assert any(unsupported_features({"spec": spec})) == refused
+    assert bool(unsupported(spec)) == refused
 
 
 def test_a_sidecar_can_restart_while_a_later_init_container_writes():
@@ -52,19 +59,44 @@ def test_a_sidecar_can_restart_while_a_later_init_container_writes():
     }
     init = {"name": "init", "volumeMounts": [{"name": "v"}]}
     spec = {"containers": [], "volumes": [{"name": "v", "emptyDir": {}}]}
-    assert any(unsupported_features({"spec": spec | {"initContainers": [side, init]}}))
-    assert not any(unsupported_features({"spec": spec | {"initContainers": [init, side]}}))
+    assert unsupported(spec | {"initContainers": [side, init]})
+    assert not unsupported(spec | {"initContainers": [init, side]})
 
 
 @pytest.mark.parametrize(("network", "published"), [("bridge", True), ("host", False)])
-def test_host_ports_and_aliases_belong_to_the_sandbox(network, published):
+def test_host_ports_belong_to_the_sandbox(network, published):
     ports = [
         {"containerPort": 53, "protocol": "UDP", "hostPort": 5353, "hostIP": "127.0.0.1"},
         {"containerPort": 80, "protocol": "TCP"},
     ]
-    aliases = [{"ip": "127.0.0.9", "hostnames": ["a", "b"]}]
-    spec = {"containers": [{"ports": ports}], "hostAliases": aliases}
-    host = sandbox_spec({"metadata": {"name": "p"}, "spec": spec}, "pause", network)["HostConfig"]
+    pod = {"metadata": {"name": "p"}, "spec": {"containers": [{"ports": ports}]}}
+    host = sandbox_spec(pod, "pause", network, "cluster.local")["HostConfig"]
     bindings = {"53/udp": [{"HostIp": "127.0.0.1", "HostPort": "5353"}]}
     assert host["PortBindings"] == (bindings if published else {})
-    assert host["ExtraHosts"] == ["a:127.0.0.9", "b:127.0.0.9"]
+
+
+@pytest.mark.parametrize(
+    ("name", "digests", "expected"),
+    [
+        ("busybox:1", [f"busybox@{DIGEST}"], f"docker.io/library/busybox@{DIGEST}"),
+        ("b.io:5000/x", [f"a.io/x@{DIGEST}", f"b.io:5000/x@{DIGEST}"], f"b.io:5000/x@{DIGEST}"),
+        ("retagged", [f"team/app@{DIGEST}"], f"docker.io/team/app@{DIGEST}"),
+        ("built-here", [], "sha256:b"),
+    ],
+)
+def test_an_image_id_is_the_full_repository_and_its_digest(name, digests, expected):
+    assert image_id(name, {"Id": "b", "RepoDigests": digests}) == expected
+
+
+@pytest.mark.parametrize(
+    ("security", "words"),
+    [
+        ({"seccompProfile": {"type": "Localhost"}}, "`seccompProfileRoot`"),
+        ({"appArmorProfile": {"type": "Localhost"}}, "Localhost appArmorProfile"),
+        ({"appArmorProfile": {"type": "RuntimeDefault"}}, "an engine with AppArmor"),
+        ({"procMount": "Unmasked"}, "procMount"),
+        ({"sysctls": [{"name": "net/ipv4/tcp_rmem"}]}, "would be the host's"),
+    ],
+)
+def test_what_the_engine_cannot_do_is_named(security, words):
+    assert words in unsupported({"containers": [{}], "securityContext": security}, network="host")

@@ -75,7 +75,8 @@ def test_limits_and_capabilities_hold(docker):
 def test_an_allowed_capability_is_added_and_a_gpu_is_refused(docker):
     docker.start(allowedCapabilities="NET_BIND_SERVICE")
     docker.run(docker.idler(resources={"limits": {"nvidia.com/gpu": 1}}), name="gpu")
-    assert "nvidia.com/gpu" in waiting(docker.space.wait_reason("Refused", "gpu"))["message"]
+    pod = docker.space.wait(lambda pod: waiting(pod).get("message"), "a refusal", "gpu")
+    assert "nvidia.com/gpu" in waiting(pod)["message"]
     only = {"capabilities": {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]}}
     shown = docker.output(docker.sh("grep CapEff /proc/1/status", securityContext=only))
     assert int(shown.split()[1], 16) == 1 << 10
@@ -114,12 +115,13 @@ def test_an_engine_that_is_down_makes_the_node_not_ready(docker):
 
 
 def test_containers_whose_sandbox_dies_are_restarted_in_a_new_one(docker, engine):
-    docker.run(docker.idler())
+    docker.run(docker.idler(), initContainers=[docker.sh("true", "init")])
     note = condition(docker.space.wait_ready(), "vknode/Run")
     engine("kill", json.loads(note["message"])["key"])
-    docker.space.wait(
+    pod = docker.space.wait(
         lambda pod: status_of(pod)["restartCount"] and status_of(pod)["ready"], "a restart"
     )
+    assert status_of(pod, "init")["restartCount"] == 1
 
 
 def test_on_a_bridge_a_pod_has_an_address_a_host_port_and_its_aliases(bridged):
@@ -133,3 +135,11 @@ def test_on_a_bridge_a_pod_has_an_address_a_host_port_and_its_aliases(bridged):
     assert bridged.output(bridged.sh("wget -qO- http://site"), hostAliases=aliases) == "web\n"
     from_host = ("run", "--rm", "--network=host", BUSYBOX, "wget", "-qO-", "http://127.0.0.1:8080")
     assert bridged.engine(*from_host) == "web\n"
+
+
+def test_the_node_has_a_disk_and_an_image_that_is_there_counts_as_pulled(docker):
+    docker.run(docker.idler(image="Not/A/Name"), name="invalid")
+    docker.output(docker.sh("true"))
+    assert "present" in until(lambda: docker.space.events("Pulled"), "the Event")[0]["message"]
+    docker.space.wait_reason("InvalidImageName", "invalid")
+    assert "ephemeral-storage" in docker.space.api.node(docker.space.name)["status"]["allocatable"]

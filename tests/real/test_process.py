@@ -97,3 +97,19 @@ def test_an_exec_sees_the_same_temporary_directory_even_if_a_volume_is_mounted_i
     main = process.idler(f"touch {shared}/up", volumeMounts=mounts, readinessProbe=probe)
     process.run(main, volumes=[{"name": "v"}])
     process.space.wait_ready()
+
+
+def test_a_debugger_with_no_command_gets_a_shell(process):
+    process.run(process.idler())
+    process.space.wait_ready()
+    done = process.kubectl("debug", "-i", "p", "--image=busybox", input=b"echo $((6 * 7)); exit\n")
+    assert b"42\n" in done.stdout, done.stderr
+
+
+def test_supplemental_groups_are_given_or_refused(process, is_root):
+    spec = {"securityContext": {"supplementalGroups": [4321], "supplementalGroupsPolicy": "Strict"}}
+    if is_root:
+        assert process.output(process.sh("id -G"), **spec).split() == ["0", "4321"]
+    else:
+        process.run(process.idler(), **spec)
+        assert "root agent" in waiting(process.space.wait_reason("Refused"))["message"]

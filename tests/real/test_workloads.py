@@ -69,7 +69,8 @@ def test_a_sub_path_cannot_lead_out_of_its_volume(host):
     trap = host.sh("ln -s /etc /scratch/out", "trap", volumeMounts=[mount("scratch")])
     main = host.sh("true", volumeMounts=[mount("scratch", "/in", subPath="out")])
     host.run(main, initContainers=[trap], volumes=SCRATCH)
-    assert "leads out of volume" in waiting(host.space.wait_reason("FailedMount"))["message"]
+    pod = host.space.wait_reason("CreateContainerConfigError")
+    assert "leads out of volume" in waiting(pod)["message"]
 
 
 def test_init_containers_run_in_order_and_a_sidecar_lets_its_job_finish(host):
@@ -207,14 +208,14 @@ def test_guards_and_missing_features_are_named_and_nothing_runs(host):
     def secured(**context):
         return host.idler(securityContext=context)
 
-    claim = {"name": "v", "persistentVolumeClaim": {"claimName": "c"}}
+    nfs = {"name": "v", "nfs": {"server": "example.invalid", "path": "/"}}
     cases = {
         "allowHostPath": (host.idler(), {"volumes": [{"name": "v", "hostPath": {"path": "/"}}]}),
         "allowPrivileged": (secured(privileged=True), {}),
         "NET_ADMIN": (secured(capabilities={"add": ["net_admin"]}), {}),
         "hostPID needs": (host.idler(), {"hostPID": True}),
-        "persistentVolumeClaim": (host.idler(), {"volumes": [claim]}),
-        "gRPC": (host.idler(livenessProbe={"grpc": {"port": 1}}), {}),
+        "nfs volumes": (host.idler(), {"volumes": [nfs]}),
+        "hostUsers": (host.idler(), {"hostUsers": False}),
     }
     for at, (words, (main, spec)) in enumerate(cases.items()):
         host.run(main, name=f"p{at}", **spec)

@@ -45,3 +45,50 @@ def test_the_defaults_refuse_and_name_the_key_that_lets_in(manifest, key, value)
 )
 def test_what_only_a_full_kubelet_gives_is_refused_by_name(manifest, feature):
     assert feature in Guards().refusal(manifest)
+
+
+class Capable(Guards):
+    supported_features = ("sysctls", "seLinuxOptions", "seccompProfile", "appArmorProfile")
+
+
+@pytest.mark.parametrize(
+    "security",
+    [
+        {"sysctls": [{"name": "net/ipv4/tcp_rmem", "value": "1"}]},
+        {"seLinuxOptions": {"level": "s0:c1,c2", "type": "container_t"}},
+        {"seccompProfile": {"type": "Localhost"}},
+    ],
+)
+def test_only_a_provider_that_supports_a_feature_gets_its_pods(security):
+    manifest = pod(securityContext=security)
+    assert "is not supported" in Guards(allowPrivileged=True).refusal(manifest)
+    assert Capable().refusal(manifest) is None
+
+
+@pytest.mark.parametrize(
+    "security",
+    [
+        {"seLinuxOptions": {"type": "spc_t"}},
+        {"seLinuxOptions": {"user": "system_u"}},
+        {"seccompProfile": {"type": "Unconfined"}},
+        {"appArmorProfile": {"type": "Unconfined"}},
+    ],
+)
+def test_less_confinement_than_the_default_counts_as_privileged(security):
+    manifest = with_init(securityContext=security)
+    assert "`allowPrivileged`" in Capable().refusal(manifest)
+    assert Capable(allowPrivileged=True).refusal(manifest) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "words"),
+    [
+        ("kernel.msgmax", {}, "not allowlisted"),
+        ("net/ipv4.tcp_rmem", {}, "not allowlisted"),
+        ("net.ipv4.tcp_rmem", {"hostNetwork": True}, "with host Net"),
+        ("kernel/shm_rmid_forced", {"hostIPC": True}, "with host IPC"),
+    ],
+)
+def test_a_sysctl_that_would_reach_beyond_the_pod_is_forbidden(name, spec, words):
+    manifest = pod(securityContext={"sysctls": [{"name": name, "value": "1"}]}, **spec)
+    assert words in Capable(allowHostNamespaces=True).refusal(manifest)

@@ -3,13 +3,23 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from vknode.providers.docker.config import DockerConfig
+from vknode.providers.docker.security import security_context
 from vknode.providers.docker.specs import all_containers
 
 _RESOURCES = ("cpu", "memory", "ephemeral-storage")
 
 
-def unsupported_features(pod: Mapping[str, Any]) -> Iterator[str]:
+def unsupported_features(
+    pod: Mapping[str, Any], config: DockerConfig, *, has_apparmor: bool = False
+) -> Iterator[str]:
+    for sysctl in pod["spec"].get("securityContext", {}).get("sysctls", ()):
+        if config.network == "host" and sysctl["name"].startswith("net"):
+            yield f"the sysctl {sysctl['name']} would be the host's, since `network` is host"
     for container in all_containers(pod):
+        yield from _unsupported_security(security_context(pod, container), config, has_apparmor)
+        if container.get("volumeDevices"):
+            yield "volumeDevices are not supported"
         for resource in container.get("resources", {}).get("limits", ()):
             if resource not in _RESOURCES:
                 yield f"the resource {resource} is not supported"
@@ -19,6 +29,22 @@ def unsupported_features(pod: Mapping[str, Any]) -> Iterator[str]:
                     f"container {writer} could swap the subPath that {container['name']} has in"
                     f" volume {mount['name']} for a link out of it: make that mount readOnly"
                 )
+
+
+def _unsupported_security(
+    security: Mapping[str, Any], config: DockerConfig, has_apparmor: bool
+) -> Iterator[str]:
+    seccomp, apparmor = (
+        security.get(name, {}).get("type") for name in ("seccompProfile", "appArmorProfile")
+    )
+    if seccomp == "Localhost" and not config.seccomp_profile_root:
+        yield "a Localhost seccompProfile needs `seccompProfileRoot`"
+    if apparmor == "Localhost":
+        yield "a Localhost appArmorProfile is not supported"
+    if apparmor == "RuntimeDefault" and not has_apparmor:
+        yield "an appArmorProfile needs an engine with AppArmor"
+    if security.get("procMount") == "Unmasked":
+        yield "an Unmasked procMount is not supported"
 
 
 def _concurrent_writer(

@@ -4,18 +4,22 @@ aiodocker is no use here: it decodes logs as text, and cannot close only the inp
 """
 
 import json
+import socket
 import struct
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 import aiohttp
 import anyio
-from anyio.abc import ByteStream
+from anyio.abc import ByteStream, SocketAttribute
 from anyio.streams.buffered import BufferedByteStream
 
 _FRAME = struct.Struct(">BxxxI")
+_CREDENTIALS = struct.Struct("3i")
 _HEAD_LIMIT = 64 * 1024
 
 
@@ -23,6 +27,17 @@ class EngineError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    """What an engine and its host are like."""
+
+    pid: int | None = None
+    name: str = ""
+    memory: int = 1
+    is_podman: bool = False
+    has_apparmor: bool = False
 
 
 class Engine:
@@ -60,7 +75,7 @@ class Engine:
 
     @asynccontextmanager
     async def stream(
-        self, method: str, path: str, body: object = None, auth: str = "", **query: str
+        self, method: str, path: str, body: object = None, /, auth: str = "", **query: str
     ) -> AsyncIterator[aiohttp.StreamReader]:
         headers = {"X-Registry-Auth": auth} if auth else {}
         try:
@@ -92,6 +107,25 @@ class Engine:
             if status >= 400:
                 raise _error_from_response(status, await stream.receive())
             yield stream
+
+    async def pid(self) -> int:
+        """Of the process that listens on the socket, or 0 if that cannot be known."""
+        if sys.platform != "linux" or self._address.scheme != "unix":
+            return 0
+        async with await self._connect() as stream:
+            peer = stream.extra(SocketAttribute.raw_socket)
+            credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            return int(_CREDENTIALS.unpack(credentials)[0])
+
+    async def describe(self, pid: int) -> Host:
+        info, version = await self.call("GET", "/info"), await self.call("GET", "/version")
+        return Host(
+            pid=pid,
+            name=info["Name"],
+            memory=info["MemTotal"],
+            is_podman=any("Podman" in part["Name"] for part in version.get("Components") or ()),
+            has_apparmor=any("apparmor" in option for option in info.get("SecurityOptions") or ()),
+        )
 
     async def _connect(self) -> ByteStream:
         if self._address.scheme == "unix":

@@ -1,51 +1,46 @@
 """Containers on a Docker engine. Each is named by its run's key. A sandbox holds the network."""
 
+import hashlib
 import json
-import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import anyio
+import psutil
 from anyio.abc import ByteStream
-from pydantic import Field, field_validator
+from anyio.to_thread import run_sync
 
 from vknode.contract.access import LogChunk, LogOptions, Stats, Streams, Usage
 from vknode.contract.context import Context
-from vknode.contract.guards import Guards
 from vknode.contract.node import NodeDescription
 from vknode.contract.pod import Pod
 from vknode.contract.run import Run
-from vknode.contract.state import Ended, Gone, PermanentError, RetryLater, Running, State
+from vknode.contract.state import Ended, Gone, PermanentError, RetryLater, Running, Sandbox, State
 from vknode.providers.docker import images, sessions, specs
+from vknode.providers.docker.accounts import Identities
 from vknode.providers.docker.admission import unsupported_features
-from vknode.providers.docker.engine import Engine, EngineError
+from vknode.providers.docker.config import DockerConfig
+from vknode.providers.docker.engine import Engine, EngineError, Host
+from vknode.providers.docker.mounts import bind_mounts
+from vknode.providers.docker.resources import resources
+from vknode.providers.docker.security import confinement, security_context
 from vknode.runtime.base import ContainerRuntime
 
 _UNSTARTED = ("created", "configured", "initialized")
 _ALIVE = ("running", "paused", "stopping")
 
 
-class DockerConfig(Guards):
-    host: str = Field(
-        default_factory=lambda: os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock",
-        validate_default=True,
-    )
-    pause_image: str = "registry.k8s.io/pause:3.10"
-    network: str = "bridge"
-
-    @field_validator("host")
-    @classmethod
-    def _can_be_dialled(cls, host: str) -> str:
-        if not host.startswith(("unix://", "tcp://")):
-            raise ValueError("it, or DOCKER_HOST, must be unix:///PATH or tcp://HOST:PORT")
-        return host
-
-
 class DockerProvider(ContainerRuntime):
     Config = DockerConfig
-    volume_kinds = ("configMap", "downwardAPI", "emptyDir", "hostPath", "projected", "secret")
+    volume_kinds = (
+        *("configMap", "downwardAPI", "emptyDir", "ephemeral", "hostPath"),
+        *("persistentVolumeClaim", "projected", "secret"),
+    )
+    enforces_capacity = True
     local_volumes = True
     single_node = True
 
@@ -54,10 +49,14 @@ class DockerProvider(ContainerRuntime):
         self._config: DockerConfig = context.config
         self._labels = {"vknode/cluster": context.owner, "vknode/node": context.node_names[0]}
         self._filters = {"label": [f"{key}={value}" for key, value in self._labels.items()]}
+        self._host = Host()
+        self._image_ids: dict[str, str] = {}
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         self._engine = Engine(self._config.host)
+        ours = hashlib.sha256(json.dumps(self._labels).encode()).hexdigest()[:10]
+        self._identities = Identities(self._engine, f"vknode-accounts-{ours}")
         async with aclosing(self._engine), anyio.create_task_group() as tasks:
             tasks.start_soon(self._watch_exits)
             yield
@@ -66,34 +65,38 @@ class DockerProvider(ContainerRuntime):
     async def ping(self) -> None:
         async with self._engine.stream("GET", "/_ping"):
             pass
+        pid = await self._engine.pid()
+        if pid != self._host.pid:  # this is the first ping, or the engine has restarted
+            host = await self._engine.describe(pid)
+            # vknode puts a volume on a tmpfs only if this process would see it.
+            await anyio.Path(self.context.state_dir, "runtime.pid").write_text(f"{pid}\n")
+            self._host = host
 
     async def describe_node(self, name: str) -> NodeDescription:
         host = await self._engine.call("GET", "/info")
-        return NodeDescription(
-            capacity={"cpu": str(host["NCPU"]), "memory": f"{host['MemTotal'] // 1024}Ki"},
-            architecture=host["Architecture"],
-        )
+        disk = await run_sync(psutil.disk_usage, str(self.context.state_dir))
+        capacity = {
+            "cpu": str(host["NCPU"]),
+            "memory": f"{host['MemTotal'] // 1024}Ki",
+            "ephemeral-storage": f"{disk.total // 1024}Ki",
+        }
+        return NodeDescription(capacity=capacity, architecture=host["Architecture"])
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
-        return self._config.refusal(manifest) or "; ".join(unsupported_features(manifest)) or None
+        config, has_apparmor = self._config, self._host.has_apparmor
+        unsupported = unsupported_features(manifest, config, has_apparmor=has_apparmor)
+        return config.refusal(manifest) or "; ".join(dict.fromkeys(unsupported)) or None
 
-    async def open_sandbox(self, run: Run) -> Sequence[str]:
-        assert run.manifest
-        info, image = await self._inspect(run.key), self._config.pause_image
-        if not info:
-            if not await self._engine.find(images.image_path(image)):
-                try:
-                    await images.pull(self._engine, image, ())
-                except EngineError as error:
-                    raise RuntimeError(f"cannot pull the pauseImage {image}: {error}") from error
-            await self._create(run, specs.sandbox_spec(run.manifest, image, self._config.network))
-        if not (info and info["State"]["Running"]):
-            for name in await self._list() if info else ():
-                if name.startswith(f"{run.key}-"):  # it would stay behind in the old network
-                    await self._signal(name, "KILL")
-            await self._engine.call("POST", f"/containers/{run.key}/start")
-            info = await self._inspect(run.key)
-        return self.context.node_addresses if _on_host(info) else _addresses(info)
+    async def open_sandbox(self, run: Run) -> Sandbox:
+        if not ((info := await self._inspect(run.key)) and info["State"]["Running"]):
+            try:
+                info = await self._start_sandbox(run, exists=bool(info))
+            except (EngineError, ValueError) as error:
+                raise RetryLater(str(error), reason="FailedCreatePodSandBox") from error
+        return Sandbox(
+            addresses=self.context.node_addresses if _on_host(info) else _addresses(info),
+            started_at=datetime.fromisoformat(info["State"]["StartedAt"]),
+        )
 
     async def close_sandbox(self, run: Run) -> None:
         await self.stop(run, 0)
@@ -104,27 +107,33 @@ class DockerProvider(ContainerRuntime):
     async def pull(self, run: Run, pod: Pod) -> None:
         container = pod.container(run.container)
         image, policy = container.image, container.manifest["imagePullPolicy"]
-        if await self._engine.find(images.image_path(image)) and policy != "Always":
-            return
+        try:
+            path = images.image_path(image)
+        except ValueError as error:
+            raise RetryLater(str(error), reason="InvalidImageName") from error
+        if policy != "Always" and await self._engine.find(path):
+            return self.context.event(run.key, "Pulled", f"Image {image} is already present")
         if policy == "Never":
             message = f"the image {image} is not present, and imagePullPolicy is Never"
             raise RetryLater(message, reason="ErrImageNeverPull")
         self.context.event(run.key, "Pulling", f"Pulling image {image}")
+        began = anyio.current_time()
         await images.pull(self._engine, image, pod.pull_credentials)
-        self.context.event(run.key, "Pulled", f"Pulled image {image}")
+        seconds = anyio.current_time() - began
+        self.context.event(run.key, "Pulled", f"Pulled image {image} in {seconds:.1f}s")
 
     async def start(self, run: Run, pod: Pod) -> State:
         if not (info := await self._inspect(run.key)):
-            container = pod.container(run.container)
-            image = await self._engine.call("GET", images.image_path(container.image))
-            user = image["Config"].get("User") or ""
-            await self._create(run, specs.container_spec(pod, container, run.pod_key, user))
+            try:
+                await self._create(run, await self._container_spec(run, pod))
+            except EngineError as error:
+                raise RetryLater(str(error), reason="CreateContainerError") from error
         if not info or info["State"]["Status"] in _UNSTARTED:
             try:
                 await self._engine.call("POST", f"/containers/{run.key}/start")
             except EngineError as error:
                 raise PermanentError(str(error)) from error
-        return _state(await self._inspect(run.key))
+        return await self._report(await self._inspect(run.key))
 
     async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
         listed = await self._list()
@@ -135,11 +144,11 @@ class DockerProvider(ContainerRuntime):
         }
         states: dict[str, State] = {}
         for run in runs:
-            if run.key not in alive:
-                states[run.key] = _state(await self._inspect(run.key))
-                continue
-            states[run.key] = Running(handle=alive[run.key])
-            if run.pod_key not in alive:  # its network went with the sandbox
+            if (handle := alive.get(run.key)) in self._image_ids:
+                states[run.key] = Running(handle=handle, image_id=self._image_ids[handle])
+            else:
+                states[run.key] = await self._report(await self._inspect(run.key))
+            if handle and run.pod_key not in alive:  # its network went with the sandbox
                 await self._signal(run.key, "KILL")
         return states
 
@@ -148,11 +157,14 @@ class DockerProvider(ContainerRuntime):
             stop_signal = info["Config"].get("StopSignal") or "TERM"
             await self._signal(run.key, str(stop_signal) if grace else "KILL")
             info = await self._inspect(run.key)
-        return _state(info)
+        return await self._report(info)
 
     async def remove(self, run: Run) -> None:
-        if await self._inspect(run.key):
+        if info := await self._inspect(run.key):
+            for name in await self._debuggers_of(run, info["Id"]) if self._host.is_podman else ():
+                await self.remove(replace(run, key=name))
             await self._engine.call("DELETE", f"/containers/{run.key}", force="1", v="1")
+            self._image_ids.pop(info["Id"], None)
 
     async def discover(self) -> Iterable[Run]:
         return [
@@ -188,6 +200,56 @@ class DockerProvider(ContainerRuntime):
                     memory_bytes=max(0, memory["usage"] - idle),
                 )
         return Stats(containers=usages)
+
+    async def _start_sandbox(self, run: Run, *, exists: bool) -> Any:
+        assert run.manifest
+        config, image = self._config, self._config.pause_image
+        if not exists:
+            spec = specs.sandbox_spec(run.manifest, image, config.network, config._cluster_domain)
+            if not await self._engine.find(images.image_path(image)):
+                try:
+                    await images.pull(self._engine, image, ())
+                except EngineError as error:
+                    raise ValueError(f"cannot pull the pauseImage {image}: {error}") from error
+            await self._create(run, spec)
+        for name in await self._list() if exists else ():
+            if name.startswith(f"{run.key}-"):  # it would stay behind in the old network
+                await self._signal(name, "KILL")
+        await self._engine.call("POST", f"/containers/{run.key}/start")
+        return await self._inspect(run.key)
+
+    async def _container_spec(self, run: Run, pod: Pod) -> dict[str, Any]:
+        container, podman = pod.container(run.container), self._host.is_podman
+        security = security_context(pod.manifest, container.manifest)
+        image = await self._engine.call("GET", images.image_path(container.image))
+        identity = await self._identities.of(security, image)
+        host_config = {
+            **specs.namespaces(pod, container, run.pod_key, podman=podman),
+            **resources(pod, container, self._host.memory),
+            **await run_sync(partial(confinement, security, self._config, podman=podman)),
+            "Mounts": await run_sync(bind_mounts, container),
+            "GroupAdd": identity.groups,
+        }
+        process = specs.process_spec(container, pod.hostname or self._host.name)
+        return process | {"User": identity.user, "HostConfig": host_config}
+
+    async def _report(self, info: Any) -> State:
+        """A container's state, with its image's id."""
+        if isinstance(state := _state(info), Gone):
+            return state
+        if state.handle not in self._image_ids:
+            image = await self._engine.find(f"/images/{info['Image']}/json") or {
+                "Id": info["Image"]
+            }
+            self._image_ids[state.handle] = images.image_id(info["Config"]["Image"], image)
+        return replace(state, image_id=self._image_ids[state.handle])
+
+    async def _debuggers_of(self, run: Run, container_id: str) -> list[str]:
+        """Those that joined its PID namespace. podman removes no container before them."""
+        names = [name for name in await self._list() if name.startswith(f"{run.pod_key}-")]
+        found = {name: await self._inspect(name) for name in names}
+        joined = f"container:{container_id}"
+        return [name for name, it in found.items() if it and it["HostConfig"]["PidMode"] == joined]
 
     async def _create(self, run: Run, spec: dict[str, Any]) -> None:
         assert run.manifest

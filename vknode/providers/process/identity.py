@@ -18,9 +18,15 @@ class Identity:
         security = security_context(pod, container)
         uid = security.get("runAsUser", os.geteuid())
         gid = security.get("runAsGroup", os.getegid() if uid == os.geteuid() else uid)
-        groups = {*security.get("supplementalGroups", ()), security.get("fsGroup", gid)}
-        # Without root, volumes are readable whatever the fsGroup, so groups alone do not count.
-        same = (uid, gid) == (os.geteuid(), os.getegid())
+        groups = {*security.get("supplementalGroups", ()), gid}
+        own = {*os.getgroups(), os.getegid()}
+        strict = security.get("supplementalGroupsPolicy") == "Strict"
+        if "fsGroup" in security:
+            groups.add(security["fsGroup"])
+            if os.geteuid():  # without root, volumes are readable whatever the fsGroup
+                own.add(security["fsGroup"])
+        has_groups = groups == own if strict else groups <= own
+        same = has_groups and (uid, gid) == (os.geteuid(), os.getegid())
         return None if same else cls(uid, gid, frozenset(groups))
 
 

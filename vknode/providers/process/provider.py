@@ -7,6 +7,7 @@ import signal
 import subprocess
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from vknode.contract.guards import Guards
 from vknode.contract.node import NodeDescription
 from vknode.contract.pod import Pod
 from vknode.contract.run import Run
-from vknode.contract.state import Gone, Running, State
+from vknode.contract.state import Gone, Running, Sandbox, State
 from vknode.providers.process.admission import unsupported_features
 from vknode.providers.process.container import Container
 from vknode.providers.process.logs import read_log
@@ -42,7 +43,11 @@ class ProcessConfig(Guards):
 
 class ProcessProvider(ContainerRuntime):
     Config = ProcessConfig
-    volume_kinds = ("configMap", "downwardAPI", "emptyDir", "hostPath", "projected", "secret")
+    volume_kinds = (
+        *("configMap", "downwardAPI", "emptyDir", "ephemeral", "hostPath"),
+        *("persistentVolumeClaim", "projected", "secret"),
+    )
+    enforces_capacity = True
     local_volumes = True
     single_node = True
     poll_interval = 30  # every end comes with a hint
@@ -58,6 +63,9 @@ class ProcessProvider(ContainerRuntime):
     async def lifespan(self) -> AsyncIterator[None]:
         self._root = self.context.state_dir / "processes"
         await anyio.Path(self._root).mkdir(mode=0o700, exist_ok=True)
+        # vknode puts a volume on a tmpfs only if this process would see it. Then so will the next
+        # agent, which has to update the files.
+        await anyio.Path(self.context.state_dir, "runtime.pid").write_text("1\n")
         async with anyio.create_task_group() as self._tasks:
             yield
             self._tasks.cancel_scope.cancel()
@@ -81,8 +89,9 @@ class ProcessProvider(ContainerRuntime):
         unsupported = "; ".join(unsupported_features(manifest, self._bubblewrap))
         return self._config.refusal(manifest) or unsupported or None
 
-    async def open_sandbox(self, run: Run) -> Sequence[str]:
-        return self.context.node_addresses
+    async def open_sandbox(self, run: Run) -> Sandbox:
+        booted = datetime.fromtimestamp(psutil.boot_time(), UTC)
+        return Sandbox(addresses=self.context.node_addresses, started_at=booted)
 
     async def start(self, run: Run, pod: Pod) -> State:
         container = self._container(run)

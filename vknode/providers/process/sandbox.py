@@ -7,7 +7,7 @@ into which its children are bound one by one.
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from vknode.contract.pod import Mount
@@ -20,9 +20,12 @@ _NOT_BOUND = re.compile(
 
 
 def sandbox_arguments(
-    mounts: Sequence[Mount], cwd: str, scratch: Path, *, read_only: bool
+    mounts: Sequence[Mount], cwd: str, scratch: Path, *, read_only: bool, recursive: Collection[str]
 ) -> list[str]:
-    """`scratch` is a directory of the container's own. This blocks."""
+    """`scratch` is a directory of the container's own. This blocks.
+
+    The mounts at the `recursive` paths are read-only together with any mounts in them.
+    """
     targets = _targets(mounts)
     outermost = [path for path in targets if not any(parent in targets for parent in path.parents)]
     rebuilt = {Path("/"), _DEVICES} | {
@@ -47,7 +50,9 @@ def sandbox_arguments(
             directory, targets, read_only=read_only, links=directory not in temporary
         )
     for path, mount in sorted(targets.items()):
-        arguments += ["--dev-bind", str(mount.local_path), str(path)]
+        bind = "--ro-bind" if mount.path in recursive else "--dev-bind"
+        # A bind would make missing parents with mode 700, which `runAsUser` could not enter.
+        arguments += ["--dir", str(path.parent), bind, str(mount.local_path), str(path)]
     sealed = {path for path, mount in targets.items() if mount.read_only}
     for path in sorted(sealed | (rebuilt - temporary)):
         arguments += ["--remount-ro", str(path)]

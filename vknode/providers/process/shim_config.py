@@ -1,16 +1,20 @@
 """What a shim is told to run."""
 
 import os
+import platform
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from vknode.contract.pod import Container, Mount, Pod
+from vknode.contract.state import RetryLater
 from vknode.providers.process.identity import Identity
 from vknode.providers.process.sandbox import sandbox_arguments
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _WORK = "/vknode-work"
+_HOSTNAME_LIMIT = 64
 
 
 def make_shim_config(
@@ -25,14 +29,20 @@ def make_shim_config(
         groups = ",".join(map(str, sorted(identity.groups)))
         options = [f"--reuid={identity.uid}", f"--regid={identity.gid}", f"--groups={groups}"]
         become = [str(shutil.which("setpriv")), *options, "--"]
-    cwd = spec.get("workingDir") or home
+    cwd, hostname = spec.get("workingDir") or home, pod.hostname or platform.node()
+    if len(hostname) > _HOSTNAME_LIMIT:
+        message = f"the host name {hostname} is longer than {_HOSTNAME_LIMIT} characters"
+        raise RetryLater(message, reason="FailedCreatePodSandBox")
     if bubblewrap:
         mounts = [Mount(volume="", path=_WORK, local_path=work), *container.mounts]
         read_only = spec.get("securityContext", {}).get("readOnlyRootFilesystem", False)
-        sandbox = [bubblewrap, *sandbox_arguments(mounts, cwd, work.parent, read_only=read_only)]
-    hostname = pod.manifest["spec"].get("hostname") or pod.name
+        files = sandbox_arguments(
+            mounts, cwd, work.parent, read_only=read_only, recursive=_recursively_read_only(spec)
+        )
+        name = ["--unshare-uts", "--hostname", pod.hostname] if pod.hostname else []
+        sandbox = [bubblewrap, *name, *files]
     return {
-        "command": [*container.command, *container.args],
+        "command": [*container.command, *container.args] or ["sh"],  # for `kubectl debug`
         "env": {"PATH": _PATH, "HOME": home, "HOSTNAME": hostname, **container.env},
         "cwd": "/" if bubblewrap else cwd,
         "sandbox": sandbox,
@@ -43,3 +53,8 @@ def make_shim_config(
         "stdin": spec.get("stdin", False),
         "stdin_once": spec.get("stdinOnce", False),
     }
+
+
+def _recursively_read_only(container: Mapping[str, Any]) -> set[str]:
+    mounts = container.get("volumeMounts", ())
+    return {m["mountPath"] for m in mounts if m.get("recursiveReadOnly", "Disabled") != "Disabled"}
