@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tests.kubelet.observation import applicable, without
+from tests.kubelet.scenario import BOTH, DOCKER
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,79 @@ class Difference:
     """By scenario, the facts that vknode shows instead. None removes those that match a pattern."""
 
 
-DIFFERENCES = []
+def _ran(log):
+    return {
+        "pod/phase": "Succeeded",
+        "pod/reason": None,
+        "pod/main.state": "terminated Completed 0",
+        "pod/main.log": log,
+    }
+
+
+_REFUSED = {"pod/phase": "Pending", "pod/main.state": "waiting Refused", "pod/main.log": None}
+_WARNED = {"pod/event.FieldsIgnored": "Warning"}
+
+DIFFERENCES = [
+    Difference(
+        BOTH,
+        "A pod that asks for a device or extended resource that the node lacks waits as `Refused`.",
+        "A kubelet runs it without the device, and the workload fails later or runs far slower.",
+        {"admission-a_device_that_the_node_lacks": _REFUSED},
+    ),
+    Difference(
+        BOTH,
+        "A pod with a `runtimeClassName` waits as `Refused`.",
+        "There are no runtime handlers, and to run it without one could drop a sandbox it needs.",
+        {"admission-an_unknown_runtime_handler_holds_the_pod": _REFUSED},
+    ),
+    Difference(
+        BOTH,
+        "An in-place resize shows `PodResizePending` with the reason `Infeasible`.",
+        "Resizing is not implemented.",
+        {
+            "resources-a_container_is_resized_in_place": {
+                "note/cpu": "10m",
+                "pod/condition.PodResizePending": "True Infeasible",
+                "pod/event.ResizeCompleted": None,
+            }
+        },
+    ),
+    Difference(
+        DOCKER,
+        "A container that names no seccomp profile gets the engine's, where a kubelet gives none.",
+        "A pod should not be less confined than `docker run`. `seccompDefault: false` changes it.",
+        {"security-seccomp_is_off_by_default": {"pod/main.log": "Seccomp: 2"}},
+    ),
+    Difference(
+        DOCKER,
+        "`supplementalGroupsPolicy: Strict` is carried out.",
+        "The reference rejects it only because its containerd is older than 2.0.",
+        {"security-strict_never_adds_the_images_groups": _ran("1000 1000 groups 10 1000")},
+    ),
+    Difference(
+        BOTH,
+        "`recursiveReadOnly` is carried out, for `Enabled` and for `IfPossible`.",
+        "The reference cannot do it only because its containerd is older than 2.0.",
+        {
+            "storage-recursive_read_only_is_never_given_in_part": _ran("read-only\nread-only"),
+            "storage-recursive_read_only_may_be_optional": {"pod/main.log": "read-only\nread-only"},
+        },
+    ),
+    Difference(
+        ("process",),
+        "Limits, host ports and `allowPrivilegeEscalation` draw the Warning `FieldsIgnored`.",
+        "A process of the host has no cgroup, network or security context of its own.",
+        {
+            "admission-an_extended_resource_is_counted": _WARNED,
+            "admission-a_host_port_is_given_once": {"udp/event.FieldsIgnored": "Warning"},
+            "environment-the_downward_api_rounds_resources_up": _WARNED,
+            "resources-equal_requests_and_limits_are_guaranteed": _WARNED,
+            "security-privilege_escalation_can_be_forbidden": _WARNED,
+            "volumes-a_memory_empty_dir_is_as_large_as_the_pods_limit": _WARNED,
+            "volumes-the_downward_api_gives_files": _WARNED,
+        },
+    ),
+]
 
 
 def expected_of(provider, scenario, kubelet):

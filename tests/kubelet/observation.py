@@ -1,8 +1,6 @@
 """What a user sees of a pod, as a flat mapping from the name of a fact to its value as text."""
 
-import http.client
 import re
-from contextlib import closing
 from fnmatch import fnmatchcase
 from functools import cached_property
 
@@ -17,23 +15,20 @@ _UID = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
 
 
 class Snapshot:
-    """A pod at one moment. Its Events and logs are read when they are first needed."""
+    """A pod at one moment, or {} if it is gone. Its logs are read when they are needed."""
 
-    def __init__(self, space, name, journal, tls):
-        self._space, self._name, self._journal, self._tls = space, name, journal, tls
-        self.pod = space.pod(name) or {}
+    def __init__(self, cluster, namespace, name, pod):
+        self._cluster, self._path = cluster, f"/api/v1/namespaces/{namespace}/pods/{name}"
+        self._journal = layout.HOST_PATHS / namespace / "journal"
+        self.pod, self.events = pod, cluster.events.of_pod(namespace, name)
         self.metadata, self.status = self.pod.get("metadata", {}), self.pod.get("status", {})
+        self._logs = {}
         self._containers = {
             status["name"]: status for key in _STATUS_LISTS for status in self.status.get(key, ())
         }
 
     def container(self, name):
         return self._containers.get(name, {})
-
-    @cached_property
-    def events(self):
-        path = f"{self._space.path('events')}?fieldSelector=involvedObject.name={self._name}"
-        return self._space.api.get(path)["items"]
 
     @cached_property
     def journal(self):
@@ -44,14 +39,10 @@ class Snapshot:
         state = self.container(container).get("state", {})
         if not state.keys() & {"running", "terminated"}:
             return None
-        path = f"{self._space.path('pods', self._name)}/log?container={container}"
-        server = http.client.HTTPSConnection(
-            "127.0.0.1", self._space.api.port, context=self._tls, timeout=60
-        )
-        with closing(server):
-            server.request("GET", path)
-            response = server.getresponse()
-            return response.read().decode(errors="replace") if response.status == 200 else None
+        if container not in self._logs:
+            path = f"{self._path}/log?container={container}"
+            self._logs[container] = self._cluster.read_text(path)
+        return self._logs[container]
 
     def facts(self):
         facts = {**self._pod_facts(), **self._event_facts(), "journal": self.journal}

@@ -51,6 +51,9 @@ class Results:
         }
         if missing := [name for name in scenarios if name not in results]:
             paths = {name: _saved_path(scenarios[name]) for name in missing}
+            for name in missing:
+                if scenarios[name].prepare:
+                    scenarios[name].prepare()
             results |= self._run_lab("kubelet", dict.fromkeys(missing))
             for name, path in paths.items():
                 if self._reuse and scenarios[name].on and not flaws(scenarios[name], results[name]):

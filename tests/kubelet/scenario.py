@@ -12,6 +12,7 @@ from tests.kubelet.points import succeeded
 BOTH = ("docker", "process")
 DOCKER = ("docker",)
 KUBELET_ONLY = ()
+OUTCOME = ("*/phase", "*/reason", "*.state", "*.log")
 
 _declared = []
 
@@ -36,8 +37,12 @@ class Scenario:
     stage: Stage = Stage.BUSY
     slow: bool = False
     """It waits for a back-off or a period, so it starts before the others."""
+    prepare: Callable | None = None
+    """Called before the lab starts, to fetch or build what the scenario needs."""
     racy: tuple[str, ...] = ()
     """Patterns of the facts that differ between two runs on the kubelet, and so are left out."""
+    focus: tuple[str, ...] = ("*",)
+    """Patterns of the facts to keep, where a deliberate difference would change all the others."""
 
     @property
     def id(self):
@@ -59,7 +64,7 @@ def one_pod(name, *containers, shows, until=succeeded, given=(), **fields):
 
     `fields` are those of `Scenario`, the pod's `metadata`, and those of its spec.
     """
-    options = {key: fields.pop(key) for key in ("on", "stage", "slow", "racy") if key in fields}
+    options = {key: fields.pop(key) for key in list(fields) if key in Scenario.__annotations__}
 
     def steps(trial):
         trial.create(*given)

@@ -23,16 +23,28 @@ def fail(*lines):
     pytest.fail("\n".join(lines), pytrace=False)
 
 
+def sound_observation(results, scenario):
+    """The kubelet's."""
+    result = results.of_kubelet(scenario)
+    if problems := flaws(scenario, result):
+        shown = render(result["observation"])
+        fail("it fails on the kubelet:", *problems, *shown, f"logs: {results.logs('kubelet')}")
+    return result["observation"]
+
+
+@pytest.mark.parametrize(
+    "scenario", [entry for entry in load_scenarios() if not entry.on], ids=lambda entry: entry.id
+)
+def test_works(results, scenario):
+    sound_observation(results, scenario)
+
+
 @pytest.mark.parametrize(("provider", "scenario"), CASES)
 def test_same(results, provider, scenario):
-    reference = results.of_kubelet(scenario)
-    if problems := flaws(scenario, reference):
-        shown = render(reference["observation"])
-        fail("broken on the kubelet:", *problems, *shown, f"logs: {results.logs('kubelet')}")
-
-    expected = expected_of(provider, scenario, reference["observation"])
+    reference = sound_observation(results, scenario)
+    expected = expected_of(provider, scenario, reference)
     if any(provider in entry.on and scenario.id in entry.instead for entry in DIFFERENCES):
-        assert expected != applicable(reference["observation"], provider), "a stale difference"
+        assert expected != applicable(reference, provider), "a stale difference"
 
     result = results.of_provider(provider, scenario)
     old, new = render(expected), render(result["observation"])

@@ -8,14 +8,13 @@ import time
 from tests.kubelet.lab import layout
 from tests.kubelet.manifests import HOST_SHARED, mount, volume
 from tests.kubelet.observation import Snapshot, applicable, normalise, without
-from tests.support.api import tls_of
 from tests.support.space import Space
 
 FINALIZER = {"finalizers": ["example.com/keep"]}
 """Metadata with which the last status of a deleted pod can be observed."""
 
 _DEADLINE = 90
-_POLL = 0.3
+_POLL = 0.25
 _STEADY_FOR = 1.5
 """Status, Events and logs travel separately, so an observation must stay the same for this long."""
 _CATCH_UP = 10
@@ -27,15 +26,15 @@ _CLUSTER_KINDS = {
 
 
 class Trial:
-    def __init__(self, cluster, node, kind, scenario_id, expected=None, racy=()):
+    def __init__(self, cluster, node, kind, scenario, expected=None):
         self.cluster, self.api, self.node = cluster, cluster.api, node
         self.observation = {}
-        self._kind, self._expected, self._racy = kind, expected, racy
+        self._kind, self._scenario, self._expected = kind, scenario, expected
         # Short enough to be part of a host name.
-        prefix = scenario_id.partition("-")[2][:18].replace("_", "-") or scenario_id
-        self.namespace = f"{prefix}-{hashlib.sha256(scenario_id.encode()).hexdigest()[:4]}"
+        prefix = scenario.name[:18].replace("_", "-")
+        self.namespace = f"{prefix}-{hashlib.sha256(scenario.id.encode()).hexdigest()[:4]}"
         self.shared = layout.HOST_PATHS / self.namespace
-        self._tls = tls_of(cluster.control_plane.kubeconfig)
+        self._written = {}
 
     def open(self):
         self.shared.mkdir(parents=True)
@@ -46,17 +45,17 @@ class Trial:
         """Delete the pods that still use the node, and wait until it has let go of them."""
 
         def active():
-            pods = self.space.pods()
-            return [pod for pod in pods if pod["status"]["phase"] not in ("Succeeded", "Failed")]
+            phases = {name: self._snapshot(name).status.get("phase") for name in self._written}
+            return [name for name, phase in phases.items() if phase in ("Pending", "Running")]
 
-        for pod in active():
-            self.delete(pod["metadata"]["name"], grace=1)
+        for name in active():
+            self.delete(name, grace=1)
         self.until(lambda: not active(), "the scenario's pods to be deleted")
 
     def create(self, *objects):
         for body in map(self._in_namespace, objects):
             path = _CLUSTER_KINDS.get(body["kind"]) or self.space.path(f"{body['kind'].lower()}s")
-            self.api.create(path, body)
+            self._remember(self.api.create(path, body))
 
     def run(self, *containers, name="pod", metadata=None, **spec):
         """Create a pod. By default it is bound to the node, never restarts and has no token."""
@@ -80,10 +79,10 @@ class Trial:
 
     def patch(self, body, name="pod", kind="pods", subresource=""):
         path = f"{self.space.path(kind, name)}/{subresource}".rstrip("/")
-        self.api.patch(path, self._in_namespace(body))
+        self._remember(self.api.patch(path, self._in_namespace(body)))
 
     def delete(self, name="pod", grace=None):
-        self.space.delete(name, grace)
+        self._remember(self.space.delete(name, grace))
 
     def touch(self, name):
         """Make a file in `/shared`."""
@@ -128,34 +127,45 @@ class Trial:
     def observe(self, point, name="pod", label=None):
         """Wait for the point, and record the pod's facts under `label` once they are steady."""
         label = label or name
-        facts = self._facts(self.wait(point, name), label)
-        began = changed = time.monotonic()
+        facts, began = self._facts(self.wait(point, name), label), time.monotonic()
         while True:
-            time.sleep(_STEADY_FOR / 2)
-            latest, now = self._facts(self.wait(point, name), label), time.monotonic()
-            if latest != facts:
-                facts, changed = latest, now
-            steady = now - changed >= _STEADY_FOR
-            if steady and (self._is_complete(facts, label) or now - began > _CATCH_UP):
+            time.sleep(_STEADY_FOR)
+            self.node.flush_events()
+            earlier, facts = facts, self._facts(self.wait(point, name), label)
+            waited = time.monotonic() - began
+            if facts == earlier and (self._is_complete(facts, label) or waited > _CATCH_UP):
                 break
-            assert now - began < _DEADLINE, f"{name} keeps changing after {point.description}"
+            assert waited < _DEADLINE, f"{name} keeps changing after {point.description}"
         self.observation |= facts
 
     def _is_complete(self, facts, label):
         if self._expected is not None:
             return facts == {k: v for k, v in self._expected.items() if k.startswith(f"{label}/")}
-        # A kubelet reports a finished pod twice: before and after it has stopped the sandbox.
+        # A kubelet may report a finished pod before it has stopped the sandbox.
         finished = facts.get(f"{label}/phase") in ("Succeeded", "Failed")
         return not (
             finished and facts.get(f"{label}/condition.PodReadyToStartContainers") == "True"
         )
 
     def _snapshot(self, name):
-        return Snapshot(self.space, name, self.shared / "journal", self._tls)
+        """It is never older than the scenario's own last change of the pod."""
+        pods = self.cluster.pods.of_pod(self.namespace, name)
+        written = self._written.get(name, 0)
+        if not pods or int(pods[0]["metadata"]["resourceVersion"]) < written:
+            pods = [self.space.pod(name) or {}]
+        return Snapshot(self.cluster, self.namespace, name, pods[0])
+
+    def _remember(self, written):
+        if written and written["kind"] == "Pod":
+            metadata = written["metadata"]
+            self._written[metadata["name"]] = int(metadata["resourceVersion"])
 
     def _facts(self, seen, label):
         facts = {f"{label}/{k}": normalise(v, self.namespace) for k, v in seen.facts().items()}
-        return without(applicable(facts, self._kind), self._racy)
+        facts = without(applicable(facts, self._kind), self._scenario.racy)
+        return {
+            key: facts[key] for key in facts.keys() - without(facts, self._scenario.focus).keys()
+        }
 
     def _in_namespace(self, body):
         return json.loads(json.dumps(body).replace("NAMESPACE", self.namespace))

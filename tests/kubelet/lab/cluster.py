@@ -6,10 +6,14 @@ It runs inside the supervisor's namespaces and ends with them, so it stops nothi
 import json
 import shutil
 import subprocess
+import threading
+from http.client import HTTPException, HTTPSConnection
+from operator import itemgetter
 
 from tests.kubelet.lab import images, layout
 from tests.kubelet.lab.registry import serve_registry
-from tests.support.api import Api
+from tests.kubelet.lab.watches import Watch
+from tests.support.api import Api, tls_of
 from tests.support.waiting import until
 from vknode import pki
 from vknode.local.control_plane import ControlPlane
@@ -60,6 +64,9 @@ class Cluster:
         self._programs = {}
         self.control_plane = _ReachableControlPlane().__enter__()
         self.api = Api(self.control_plane.kubeconfig)
+        self._tls, self._local = tls_of(self.control_plane.kubeconfig), threading.local()
+        self.pods = Watch(self.api.port, self._tls, "pods", itemgetter("metadata"))
+        self.events = Watch(self.api.port, self._tls, "events", itemgetter("involvedObject"))
         self.extra_images = {}
         catalogue = images.catalogue()
         serve_registry(layout.REGISTRY, lambda name: self.extra_images.get(name) or catalogue(name))
@@ -78,6 +85,21 @@ class Cluster:
         )
         corefile = _COREFILE.format(address=layout.NODE_IP, kubeconfig=kubeconfig)
         self.start("coredns", "coredns", "-conf", write("Corefile", corefile))
+
+    def read_text(self, path):
+        """The API server's answer, or None unless it is 200."""
+        if not hasattr(self._local, "server"):
+            self._local.server = HTTPSConnection(
+                "127.0.0.1", self.api.port, context=self._tls, timeout=60
+            )
+        try:
+            self._local.server.request("GET", path)
+            response = self._local.server.getresponse()
+            text = response.read().decode(errors="replace")
+        except (OSError, HTTPException):  # such as a connection that was closed while idle
+            self._local.server.close()
+            return None
+        return text if response.status == 200 else None
 
     def start(self, name, *command):
         with (layout.LOGS / f"{name}.log").open("ab") as log:

@@ -8,23 +8,21 @@ import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from tests.kubelet.lab import images, layout
 from tests.kubelet.lab.cluster import Cluster
 from tests.kubelet.lab.nodes import NODES
 from tests.kubelet.manifests import sh
 from tests.kubelet.points import succeeded
-from tests.kubelet.scenario import Stage, load_scenarios
+from tests.kubelet.scenario import Scenario, Stage, load_scenarios
 from tests.kubelet.trial import Trial
 
 _CONCURRENCY = 24
 
 
-def _preload_images(cluster, node, kind):
-    trial = Trial(cluster, node, kind, "preload")
-    trial.open()
-    containers = (sh("true", f"c{i}", image=image) for i, image in enumerate(images.PRELOADED))
-    trial.run(*containers)
+def _preload_images(trial):
+    trial.run(*(sh("true", f"c{i}", image=image) for i, image in enumerate(images.PRELOADED)))
     trial.wait(succeeded)
 
 
@@ -51,10 +49,12 @@ def main(kind):
     cluster = Cluster()
     node = NODES[kind](cluster)
     if kind != "process":
-        _preload_images(cluster, node, kind)
+        preload = Scenario("preload", Path(__file__), _preload_images, shows=())
+        error = _attempt(Trial(cluster, node, kind, preload), preload)["error"]
+        assert not error, f"the node cannot run a pod: {error}"
 
     def attempt(scenario):
-        trial = Trial(cluster, node, kind, scenario.id, expectations[scenario.id], scenario.racy)
+        trial = Trial(cluster, node, kind, scenario, expectations[scenario.id])
         return scenario.id, _attempt(trial, scenario)
 
     results = {}
@@ -65,6 +65,7 @@ def main(kind):
         with ThreadPoolExecutor(1 if stage is Stage.ALONE else _CONCURRENCY) as pool:
             results.update(pool.map(attempt, batch))
     (layout.LOGS / "results.json").write_text(json.dumps(results, indent=1))
+
     print(f"done at {time.monotonic() - began:.0f}s", flush=True)
 
 

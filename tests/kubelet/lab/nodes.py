@@ -2,6 +2,9 @@
 
 import subprocess
 import sys
+import threading
+import time
+import uuid
 from pathlib import Path
 
 from tests.kubelet.lab import images, layout, programs
@@ -9,6 +12,7 @@ from tests.kubelet.lab.cluster import FEATURE_GATES, write
 from tests.kubelet.lab.supervisor import cgroups
 from tests.support.api import condition
 from tests.support.engines import run
+from tests.support.space import Space
 
 RESYNC_PERIOD = "10s"
 HTTP_CLIENT_DEFAULT_TIMEOUT = 4
@@ -69,6 +73,9 @@ class Node:
         self._cluster.api.set_condition(f"/api/v1/nodes/{layout.NODE}", "Ready", "Unknown")
         self._start_agent(max_pods)
 
+    def flush_events(self):
+        """Return once the Events emitted so far are stored, if there is a way to tell."""
+
     def _start_agent(self, max_pods):
         def ready():
             node = self._cluster.api.node(layout.NODE)
@@ -89,6 +96,23 @@ class Node:
 
 
 class Kubelet(Node):
+    def __init__(self, cluster):
+        super().__init__(cluster)
+        self._markers = Space(cluster.api, "markers")
+        self._flushing, self._flushed_until = threading.Lock(), 0
+
+    def flush_events(self):
+        """It writes Events in order, so this has it refuse a pod and waits for that Event."""
+        asked = time.monotonic()
+        with self._flushing:
+            if self._flushed_until < asked:
+                began, name = time.monotonic(), uuid.uuid4().hex
+                self._markers.run(name, nodeName=layout.NODE, os={"name": "windows"})
+                events = self._cluster.events
+                self._cluster.wait(lambda: events.of_pod("markers", name), "a marker Event")
+                self._markers.delete(name, grace=0)
+                self._flushed_until = began
+
     def _start_runtime(self):
         for name, value in _KERNEL_SETTINGS.items():
             run("mount", "--bind", write(f"sysctl/{name}", f"{value}\n"), f"/proc/sys/{name}")
@@ -131,7 +155,8 @@ class Kubelet(Node):
             "volumePluginDir": str(layout.ROOT / "plugins"),
             # Under load, its rate limits and its watch caches would add Events of their own.
             "configMapAndSecretChangeDetectionStrategy": "Get",
-            "eventRecordQPS": 0,
+            "eventBurst": 1000,
+            "eventRecordQPS": 500,
             "kubeAPIBurst": 1000,
             "kubeAPIQPS": 500,
             "nodeStatusUpdateFrequency": "2s",

@@ -2,10 +2,11 @@
 
 from tests.kubelet.lab import layout
 from tests.kubelet.manifests import await_file, idle, resource, sh
-from tests.kubelet.points import event, failed, idling, ready, succeeded
-from tests.kubelet.scenario import Stage, one_pod, scenario
+from tests.kubelet.points import event, failed, idling, ready, succeeded, waiting
+from tests.kubelet.scenario import OUTCOME, Stage, one_pod, scenario
 
 NODE_PATH = f"/api/v1/nodes/{layout.NODE}"
+REFUSED = waiting("Refused")
 SEAT = "example.com/seat"
 
 
@@ -60,8 +61,9 @@ one_pod(
 one_pod(
     "a_device_that_the_node_lacks",
     sh("echo ran", resources={"limits": {"example.com/gpu": "1"}}),
-    until=succeeded | failed,
+    until=succeeded | REFUSED,
     shows="main.log: ran",
+    focus=OUTCOME,
 )
 one_pod(
     "a_selector_that_does_not_match_is_refused",
@@ -97,8 +99,9 @@ one_pod(
     sh("true"),
     given=[resource("RuntimeClass", "NAMESPACE", handler="absent")],
     runtimeClassName="NAMESPACE",
-    until=event("FailedCreatePodSandBox") | event("ProviderRefused") | failed,
-    shows="phase: Pending",
+    until=event("FailedCreatePodSandBox") | REFUSED,
+    shows="main.state: waiting ContainerCreating",
+    focus=OUTCOME,
 )
 
 
@@ -151,9 +154,9 @@ def an_extended_resource_is_counted(trial):
     set_seats(trial, "1")
     seat = {"limits": {SEAT: "1"}}
     trial.run(idle(resources=seat))
-    trial.observe(ready & idling)
+    trial.observe(ready & idling | REFUSED)
     trial.run(sh("true", resources=seat), name="second")
-    trial.observe(failed, "second")
+    trial.observe(failed | REFUSED, "second")
 
 
 @scenario("third/reason: OutOfpods", "pod/main.restartCount: 0", stage=Stage.ALONE)

@@ -47,11 +47,12 @@ def becomes_ready(trial, container, until=idling):
 
 def etcd(port, **fields):
     """A gRPC server that starts when it is told to."""
-    client, peer = (f"http://0.0.0.0:{number}" for number in (port, port + 1))
+    client, peer = f"http://0.0.0.0:{port}", f"http://127.0.0.1:{port + 1}"
     script = (
         f"{await_file('go')}; exec {layout.ETCD} --data-dir=/shared/etcd"
         f" --listen-client-urls={client} --advertise-client-urls={client}"
-        f" --listen-peer-urls={peer} 2> /shared/etcd.log"
+        f" --listen-peer-urls={peer} --initial-advertise-peer-urls={peer}"
+        f" --initial-cluster=default={peer} 2> /shared/etcd.log"
     )
     return sh(script, image=images.ETCD, **fields)
 
@@ -167,12 +168,17 @@ one_pod(
 one_pod(
     "a_probe_has_its_own_grace_period",
     sh(
-        "trap '' TERM; touch /shared/up; sleep 3600",
-        livenessProbe=probe(FAILS_ONCE_UP, failureThreshold=1, terminationGracePeriodSeconds=1),
+        f"if [ -e /shared/up ]; then {IDLE}; fi; trap '' TERM; touch /shared/up; sleep 3600",
+        livenessProbe=probe(
+            exec_action(f"{await_file('up')}; ! mkdir /shared/failed-once"),
+            failureThreshold=1,
+            terminationGracePeriodSeconds=1,
+        ),
     ),
+    restartPolicy="Always",
     terminationGracePeriodSeconds=600,
-    until=failed,
-    shows="terminated Error 137",
+    until=restarts(1) & ready & idling,
+    shows="lastState: terminated Error 137",
 )
 one_pod(
     "a_failed_startup_probe_kills_the_container",

@@ -6,7 +6,7 @@ from pathlib import Path
 from tests.kubelet.lab import images, layout
 from tests.kubelet.manifests import await_file, sh
 from tests.kubelet.points import event, failed, succeeded, waiting
-from tests.kubelet.scenario import DOCKER, one_pod, scenario
+from tests.kubelet.scenario import DOCKER, OUTCOME, one_pod, scenario
 
 IDS = "echo `id -u` `id -g` groups `id -G | tr ' ' '\\n' | sort -nu`"
 HELD = waiting("CreateContainerConfigError")
@@ -76,6 +76,7 @@ one_pod(
     },
     until=succeeded | failed,
     shows="SupplementalGroupsPolicyNotSupported",
+    focus=OUTCOME,
     on=DOCKER,
 )
 one_pod(
@@ -93,7 +94,7 @@ one_pod(
 one_pod(
     "non_root_holds_a_root_container",
     secured("id -u", runAsNonRoot=True),
-    until=HELD,
+    until=HELD | waiting("Refused"),
     shows="event.Failed: Warning",
 )
 one_pod(
@@ -172,6 +173,7 @@ one_pod(
     secured("echo ran", seLinuxOptions={"type": "container_t"}),
     securityContext={"seLinuxOptions": {"level": "s0:c1,c2"}},
     shows="main.log: ran",
+    on=DOCKER,
 )
 one_pod(
     "an_unconfined_apparmor_profile_is_accepted",

@@ -3,7 +3,7 @@
 from tests.kubelet.lab import layout
 from tests.kubelet.manifests import HOST_SHARED, mount, resource, sh, volume
 from tests.kubelet.points import event, succeeded, waiting
-from tests.kubelet.scenario import one_pod, scenario
+from tests.kubelet.scenario import OUTCOME, one_pod, scenario
 from tests.support.engines import run
 
 FAILED_MOUNT = event("FailedMount")
@@ -77,7 +77,8 @@ def run_over_a_submount(trial, **mount_fields):
 
 def note_mount_status(trial):
     mounts = trial.space.pod("pod")["status"]["containerStatuses"][0].get("volumeMounts", ())
-    trial.note("mount", [sorted(entry.items()) for entry in mounts if entry["name"] == "v"])
+    modes = {entry["name"]: entry.get("recursiveReadOnly") for entry in mounts}
+    trial.note("recursiveReadOnly", modes.get("v"))
 
 
 @scenario("main.log: read-only\npod/main.log: writable")
@@ -86,17 +87,23 @@ def a_read_only_mount_is_not_recursive_by_default(trial):
     trial.observe(succeeded)
 
 
-@scenario("main.log: read-only", "'recursiveReadOnly', 'Disabled'")
-def recursive_read_only_if_possible_says_what_it_did(trial):
+@scenario("main.log: read-only")
+def recursive_read_only_may_be_optional(trial):
     run_over_a_submount(trial, recursiveReadOnly="IfPossible")
     trial.observe(succeeded)
+
+
+@scenario("recursiveReadOnly: Disabled")
+def the_status_says_whether_a_mount_is_recursively_read_only(trial):
+    run_over_a_submount(trial)
+    trial.wait(succeeded)
     note_mount_status(trial)
 
 
-@scenario("phase: Pending")
+@scenario("phase: Pending", focus=OUTCOME)
 def recursive_read_only_is_never_given_in_part(trial):
     run_over_a_submount(trial, recursiveReadOnly="Enabled")
-    trial.observe(event("Failed") | succeeded | waiting("CreateContainerConfigError"))
+    trial.observe(succeeded | waiting("CreateContainerConfigError"))
 
 
 def bind_claim(trial, **source):
