@@ -18,6 +18,8 @@ RESYNC_PERIOD = "10s"
 HTTP_CLIENT_DEFAULT_TIMEOUT = 4
 """In seconds. aiohttp's own is five minutes, too long to wait for in order to show it is unused."""
 
+_STORE = "/run/store"
+"""For images and containers. It is in memory, since the runtimes wait for the disk at each step."""
 _AGENT = f"""
 import aiohttp.client
 aiohttp.client.DEFAULT_TIMEOUT = aiohttp.ClientTimeout(total={HTTP_CLIENT_DEFAULT_TIMEOUT})
@@ -42,7 +44,7 @@ _KERNEL_SETTINGS = {
 }
 _CONTAINERD = """
 version = 2
-root = "{root}/containerd"
+root = "{store}"
 disabled_plugins = ["io.containerd.internal.v1.opt"]
 
 [plugins."io.containerd.grpc.v1.cri"]
@@ -108,10 +110,13 @@ class Kubelet(Node):
             if self._flushed_until < asked:
                 began, name = time.monotonic(), uuid.uuid4().hex
                 self._markers.run(name, nodeName=layout.NODE, os={"name": "windows"})
-                events = self._cluster.events
-                self._cluster.wait(lambda: events.of_pod("markers", name), "a marker Event")
+                self._cluster.wait(lambda: self._is_refused(name), "a marker pod's refusal")
                 self._markers.delete(name, grace=0)
                 self._flushed_until = began
+
+    def _is_refused(self, name):
+        phases = [pod["status"]["phase"] for pod in self._cluster.pods.of_pod("markers", name)]
+        return phases == ["Failed"] and self._cluster.events.of_pod("markers", name)
 
     def _start_runtime(self):
         for name, value in _KERNEL_SETTINGS.items():
@@ -129,7 +134,10 @@ class Kubelet(Node):
             "cni/lab.conflist", {"cniVersion": "0.4.0", "name": "lab", "plugins": [bridge, ports]}
         )
         config = _CONTAINERD.format(
-            root=layout.ROOT, pause=images.PAUSE, plugins=programs.debian() / "usr/lib/cni"
+            root=layout.ROOT,
+            store=_STORE,
+            pause=images.PAUSE,
+            plugins=programs.debian() / "usr/lib/cni",
         )
         self._cluster.start("containerd", "containerd", "-c", write("containerd.toml", config))
         self._cluster.wait(Path("/run/containerd/containerd.sock").exists, "containerd's socket")
@@ -161,6 +169,7 @@ class Kubelet(Node):
             "kubeAPIQPS": 500,
             "nodeStatusUpdateFrequency": "2s",
             "registryPullQPS": 0,
+            "serializeImagePulls": False,
         }
         return [
             "kubelet",
@@ -206,7 +215,7 @@ class Docker(Vknode):
             "dockerd",
             "dockerd",
             f"--config-file={write('daemon.json', {})}",
-            f"--data-root={layout.ROOT / 'docker'}",
+            f"--data-root={_STORE}",
             f"--bip={layout.POD_CIDR.replace('.0/', '.1/')}",
             f"--cgroup-parent={layout.CGROUP}",
             "--exec-opt=native.cgroupdriver=cgroupfs",

@@ -1,6 +1,8 @@
 """The lab's programs. `prepare` fetches them beforehand, since a lab has no way out."""
 
 import os
+import tempfile
+from pathlib import Path
 
 from tests.support.engines import require_root, required, run
 from tests.support.tools import cached, tool_dir
@@ -25,15 +27,18 @@ def prepare():
 
 
 def debian():
-    """The root of the system's packages that are unpacked and not installed."""
+    """The root of unpacked packages. They are Debian 12's on any host, to fix the versions."""
 
     def unpack(directory):
-        run(required("apt-get", "apt"), "download", *_DEBIAN, cwd=directory)
-        for package in list(directory.glob("*.deb")):
-            run("dpkg", "--extract", package, directory)
-            package.unlink()
+        debootstrap = required("debootstrap", "debootstrap debian-archive-keyring")
+        options = ["--download-only", "--variant=minbase", f"--include={','.join(_DEBIAN)}"]
+        with tempfile.TemporaryDirectory(dir=directory) as root:
+            run(debootstrap, *options, "bookworm", root)
+            for name in _DEBIAN:
+                (package,) = Path(root).glob(f"var/cache/apt/archives/{name}_*.deb")
+                run("dpkg", "--extract", package, directory)
 
-    return cached("+".join(_DEBIAN), unpack)
+    return cached("+".join(("bookworm", *_DEBIAN)), unpack)
 
 
 def search_path():

@@ -140,7 +140,7 @@ def running_pods_use_up_the_cpu(trial):
     trial.observe(succeeded, "third")
 
 
-@scenario("allocatable: 4 2 None", stage=Stage.QUIET)
+@scenario("allocatable: 4 2 None", stage=Stage.ALONE)
 def an_extended_resource_reaches_allocatable(trial):
     seen = []
     for count in ("4", "2", None):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests.kubelet.lab import images, layout
 from tests.kubelet.manifests import await_file, sh
-from tests.kubelet.points import event, failed, succeeded, waiting
+from tests.kubelet.points import failed, succeeded, waiting
 from tests.kubelet.scenario import DOCKER, OUTCOME, one_pod, scenario
 
 IDS = "echo `id -u` `id -g` groups `id -G | tr ' ' '\\n' | sort -nu`"
@@ -164,7 +164,7 @@ def a_localhost_seccomp_profile_is_applied(trial):
 one_pod(
     "a_missing_seccomp_profile_holds_the_container",
     secured("true", seccompProfile={"type": "Localhost", "localhostProfile": "absent.json"}),
-    until=waiting(None) & event("Failed"),
+    until=waiting(None) & ~waiting("ContainerCreating"),
     shows="waiting CreateContainerError",
     on=DOCKER,
 )
