@@ -139,7 +139,8 @@ def test_on_a_bridge_a_pod_has_an_address_a_host_port_and_its_aliases(bridged):
 
 def test_the_node_has_a_disk_and_an_image_that_is_there_counts_as_pulled(docker):
     docker.run(docker.idler(image="Not/A/Name"), name="invalid")
-    docker.output(docker.sh("true"))
+    docker.output(docker.sh("true"), imagePullSecrets=[{"name": "absent"}])
+    until(lambda: docker.space.events("FailedToRetrieveImagePullSecret"), "the Warning")
     assert "present" in until(lambda: docker.space.events("Pulled"), "the Event")[0]["message"]
     docker.space.wait_reason("InvalidImageName", "invalid")
     assert "ephemeral-storage" in docker.space.api.node(docker.space.name)["status"]["allocatable"]

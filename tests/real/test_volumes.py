@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -92,6 +93,21 @@ def test_a_claim_waits_to_be_bound_and_needs_the_guard_of_host_paths(host, persi
     space.wait_gone()
     reader = host.sh("cat /v/file; touch /v/file 2>/dev/null || echo sealed", **mounting("v"))
     assert host.output(reader, volumes=[claim(readOnly=True)]) == "kept\nsealed\n"
+
+
+def test_a_debugger_cannot_bring_in_a_claim_that_the_guards_refuse(process, persistent_volume):
+    data, space = process.directory / "data", process.space
+    space.create(
+        "persistentvolumeclaims", "c", spec=persistent_volume(hostPath={"path": str(data)})
+    )
+    process.start({"full_resync_period": "300ms"})
+    process.run(process.idler(), volumes=[claim()])
+    space.wait_ready()
+    debugger = {"spec": {"ephemeralContainers": [process.sh("true", "debugger", **mounting("v"))]}}
+    space.api.patch(f"{space.path('pods', 'p')}/ephemeralcontainers", debugger)
+    until(lambda: space.events("Refused"), "a refusal", timeout=60)
+    time.sleep(1)  # for some updates of the pod's volumes
+    assert not data.exists()
 
 
 def test_an_ephemeral_claim_gets_a_local_volume_with_the_fs_group(host, persistent_volume, is_root):

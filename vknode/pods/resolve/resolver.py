@@ -50,7 +50,7 @@ class Needs:
     last_seen: dict[Reference, Data] = field(default_factory=dict)
     tokens: dict[TokenSpec, Token] = field(default_factory=dict)
     claims: dict[str, Object] = field(default_factory=dict)
-    """By the name of the volume. A binding never changes, so each is read once."""
+    """What the provider has accepted in their place, by volume. A binding never changes."""
 
 
 class Resolver:
@@ -115,7 +115,6 @@ class Resolver:
                 mounted = [volume for volume in mounted if volume["name"] in used]
             if self._local_volumes and starting:
                 await _authorized(needs, self._read_claims, manifest, node, mounted, needs)
-                self._check_claims(manifest, needs)
             if declared.needs_files:
                 objects = await _authorized(
                     needs, self._read_volumes, manifest, mounted, needs, not_before
@@ -139,17 +138,17 @@ class Resolver:
     async def _read_claims(
         self, pod: Object, node: Object, mounted: list[Object], needs: Needs
     ) -> None:
+        """The provider is asked about what they are bound to, as about hostPath volumes."""
+        bound = dict(needs.claims)
         for volume in filter(claims.is_claim, mounted):
-            if (name := volume["name"]) not in needs.claims:
-                needs.claims[name] = await claims.bound_volume(self._client, pod, node, volume)
-
-    def _check_claims(self, pod: Object, needs: Needs) -> None:
-        """The provider is asked about the pod's claims as it would be about hostPath volumes."""
-        if needs.claims:
-            actual = [needs.claims.get(volume["name"], volume) for volume in pod["spec"]["volumes"]]
+            if volume["name"] not in bound:
+                bound[volume["name"]] = await claims.bound_volume(self._client, pod, node, volume)
+        if bound:
+            actual = (bound.get(volume["name"], volume) for volume in pod["spec"]["volumes"])
             spec = pod["spec"] | {"volumes": list(map(claims.as_host_path, actual))}
             if why := self._provider.refusal(pod | {"spec": spec}):
                 raise VolumeRefused(f"a claim is bound to a path of the host, and {why}")
+        needs.claims |= bound
 
     async def _read_volumes(
         self, pod: Object, mounted: list[Object], needs: Needs, not_before: float

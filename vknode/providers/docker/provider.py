@@ -111,6 +111,10 @@ class DockerProvider(ContainerRuntime):
             path = images.image_path(image)
         except ValueError as error:
             raise RetryLater(str(error), reason="InvalidImageName") from error
+        named = {secret.get("name") for secret in pod.manifest["spec"].get("imagePullSecrets", ())}
+        if missing := ", ".join(sorted(filter(None, named - pod.secrets.keys()))):
+            message = f"The image pull secrets {missing} were not found, so a pull may fail"
+            self.context.event(run.key, "FailedToRetrieveImagePullSecret", message, warning=True)
         if policy != "Always" and await self._engine.find(path):
             return self.context.event(run.key, "Pulled", f"Image {image} is already present")
         if policy == "Never":

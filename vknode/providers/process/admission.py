@@ -23,8 +23,6 @@ def unsupported_features(pod: Mapping[str, Any], bubblewrap: str | None) -> Iter
             yield f"container {name} has no command, and images are ignored here"
         if identity and (os.geteuid() or not shutil.which("setpriv")):
             yield f"the user and groups of container {name} need a root agent and setpriv"
-        if security.get("runAsNonRoot") and not (identity.uid if identity else os.geteuid()):
-            yield f"container {name} has runAsNonRoot but would run as root: set runAsUser"
         if container.get("volumeDevices"):
             yield "volumeDevices are not supported"
         mounted = (mount["name"] for mount in container.get("volumeMounts", ()))

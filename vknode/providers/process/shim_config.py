@@ -9,7 +9,7 @@ from typing import Any
 
 from vknode.contract.pod import Container, Mount, Pod
 from vknode.contract.state import RetryLater
-from vknode.providers.process.identity import Identity
+from vknode.providers.process.identity import Identity, security_context
 from vknode.providers.process.sandbox import sandbox_arguments
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -22,6 +22,14 @@ def make_shim_config(
 ) -> dict[str, Any]:
     """`work` is made as the container's home. This blocks."""
     spec, identity = container.manifest, Identity.of(pod.manifest, container.manifest)
+    non_root = security_context(pod.manifest, spec).get("runAsNonRoot")
+    if non_root and not (identity.uid if identity else os.geteuid()):
+        message = "it has runAsNonRoot, but would run as root: set runAsUser"
+        raise RetryLater(message, reason="CreateContainerConfigError")
+    hostname = pod.hostname or platform.node()
+    if len(hostname) > _HOSTNAME_LIMIT:
+        message = f"the host name {hostname} is longer than {_HOSTNAME_LIMIT} characters"
+        raise RetryLater(message, reason="FailedCreatePodSandBox")
     work.mkdir(parents=True, exist_ok=True)
     become, sandbox, home = [], [], _WORK if bubblewrap else str(work)
     if identity:
@@ -29,10 +37,7 @@ def make_shim_config(
         groups = ",".join(map(str, sorted(identity.groups)))
         options = [f"--reuid={identity.uid}", f"--regid={identity.gid}", f"--groups={groups}"]
         become = [str(shutil.which("setpriv")), *options, "--"]
-    cwd, hostname = spec.get("workingDir") or home, pod.hostname or platform.node()
-    if len(hostname) > _HOSTNAME_LIMIT:
-        message = f"the host name {hostname} is longer than {_HOSTNAME_LIMIT} characters"
-        raise RetryLater(message, reason="FailedCreatePodSandBox")
+    cwd = spec.get("workingDir") or home
     if bubblewrap:
         mounts = [Mount(volume="", path=_WORK, local_path=work), *container.mounts]
         read_only = spec.get("securityContext", {}).get("readOnlyRootFilesystem", False)
