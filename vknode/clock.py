@@ -9,6 +9,11 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
+def monotonic() -> float:
+    """The event loop's clock. Unlike anyio's, it can always be read from a plain callback."""
+    return asyncio.get_running_loop().time()
+
+
 class Now(NamedTuple):
     """One reading of both clocks, for pure functions."""
 
@@ -19,4 +24,4 @@ class Now(NamedTuple):
 
 
 def read() -> Now:
-    return Now(asyncio.get_running_loop().time(), now())
+    return Now(monotonic(), now())

@@ -15,7 +15,7 @@ from tests.support.api import audit
 from tests.support.kubelet import Kubelet, samples
 from tests.support.space import container
 from tests.support.waiting import until
-from vknode import ConfigError, MockProvider, pki
+from vknode import ConfigError, MockProvider, connections, pki
 from vknode.kubelet_api import csr, server
 
 
@@ -221,7 +221,7 @@ async def test_a_certificate_is_renewed_at_70_percent_of_its_life():
 
 
 def test_a_client_that_begins_no_handshake_is_hung_up_on(serve, monkeypatch):
-    monkeypatch.setattr(server, "_TLS_HANDSHAKE_TIMEOUT", 0.2)
+    monkeypatch.setattr(connections, "_HANDSHAKE_TIMEOUT", 0.2)
     with socket.create_connection(("127.0.0.1", serve()), timeout=30) as silent:
         assert silent.recv(1) == b""
 

@@ -13,6 +13,7 @@ import anyio
 import structlog
 
 from vknode.concurrency.calls import CallExecutor
+from vknode.connections import raise_descriptor_limit
 from vknode.errors import ConfigError, FatalError
 from vknode.settings.model import Settings
 from vknode.settings.sources import unknown_variables
@@ -70,6 +71,7 @@ class Signals:
                 self._stop = lambda: None
                 exit_soon(code)
 
+        raise_descriptor_limit()
         # With thousands of pods, the collector's default pace costs a sixth of all CPU time.
         gc.freeze()
         gc.set_threshold(20_000)

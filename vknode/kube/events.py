@@ -65,7 +65,7 @@ class Recorder:
     def record(self, subject: Subject, reason: str, message: str, *, warning: bool = False) -> None:
         if len(self._queue) >= (_QUEUE_LIMIT if warning else _QUEUE_LIMIT // 2):
             return
-        now = anyio.current_time()
+        now = clock.monotonic()
         history = self._histories.setdefault(subject, _History(now))
         self._histories.move_to_end(subject)
         if len(self._histories) > _REMEMBERED_OBJECTS:

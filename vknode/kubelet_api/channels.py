@@ -10,6 +10,7 @@ from collections import deque
 import anyio
 from anyio.abc import ByteStream
 
+from vknode import clock
 from vknode.concurrency.broadcast import Changes, Notifier
 
 UNREAD_LIMIT = 1024 * 1024
@@ -22,7 +23,7 @@ class Link(ABC):
 
     def __init__(self) -> None:
         self.unread = 0
-        self.active_at = anyio.current_time()
+        self.active_at = clock.monotonic()
 
     @abstractmethod
     async def write(self, channel: int, data: bytes) -> None: ...
@@ -46,7 +47,7 @@ class Link(ABC):
     async def wait_idle(self, timeout: float) -> None:
         """Return when no data has passed for so long. While we do not read, only a failing ping
         shows that the peer has gone."""
-        while (left := self.active_at + timeout - anyio.current_time()) > 0:
+        while (left := self.active_at + timeout - clock.monotonic()) > 0:
             await anyio.sleep(min(left, _PING_INTERVAL))
             if self.unread > UNREAD_LIMIT:
                 await self.ping()
@@ -65,7 +66,7 @@ class Channel(ByteStream):
     def deliver(self, data: bytes, *, last: bool = False) -> None:
         if data and not self._ended:
             self._pieces.append(data)
-            self._link.active_at = anyio.current_time()
+            self._link.active_at = clock.monotonic()
             self._link.count_unread(_cost(data))
         self._ended |= last
         self._arrivals.notify()
@@ -87,7 +88,7 @@ class Channel(ByteStream):
             if self._finished or self.broken.is_set():
                 raise anyio.BrokenResourceError
             await self._link.write(self._number, item[at : at + _PIECE])
-            self._link.active_at = anyio.current_time()
+            self._link.active_at = clock.monotonic()
 
     async def send_eof(self) -> None:
         self._finish()

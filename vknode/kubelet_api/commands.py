@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import anyio
@@ -14,7 +14,7 @@ from vknode.contract.access import Streams
 from vknode.errors import explain
 from vknode.kubelet_api.channels import Channel, Link
 from vknode.kubelet_api.spdy import accept_spdy
-from vknode.kubelet_api.websocket import accept_websocket, wants_websocket
+from vknode.kubelet_api.websocket import OLD_PROTOCOLS, PROTOCOLS, accept_websocket, wants_websocket
 
 Work: TypeAlias = Callable[[Streams], Awaitable[int | None]]
 
@@ -29,6 +29,8 @@ _SIZE_LIMIT = 1024
 class _StreamOptions:
     tty: bool
     names: frozenset[str]
+    plain_status: bool = False
+    """Before version 4, a failure is sent as text and a success not at all."""
 
     @classmethod
     def of(cls, query: Mapping[str, str]) -> "_StreamOptions":
@@ -42,12 +44,13 @@ class _StreamOptions:
 async def serve_command(request: web.Request, work: Work, idle_timeout: float) -> None:
     options = _StreamOptions.of(request.query)
     if wants_websocket(request):
-        async with accept_websocket(request, len(_CHANNELS)) as socket:
+        async with accept_websocket(request, len(_CHANNELS), PROTOCOLS + OLD_PROTOCOLS) as socket:
             channels = dict(zip(_CHANNELS, socket.channels, strict=True))
             for name in channels.keys() - options.names:
                 channels.pop(name).close()
             lowest = next(n for n in (1, 2, 3) if _CHANNELS[n] in channels)
             await socket.write(lowest, b"")
+            options = replace(options, plain_status=socket.protocol in OLD_PROTOCOLS)
             await _run(socket, channels, options, work, idle_timeout)
         return
 
@@ -102,17 +105,24 @@ async def _run(
             tasks.cancel_scope.cancel()
     except anyio.get_cancelled_exc_class():
         with anyio.move_on_after(_FINAL_STATUS_DEADLINE, shield=True):
-            await _send_status(channels, _failure("the node's agent is stopping"))
+            await _send_status(channels, options, _failure("the node's agent is stopping"))
         raise
     with anyio.move_on_after(idle_timeout):
-        await _send_status(channels, status)
+        await _send_status(channels, options, status)
 
 
-async def _send_status(channels: Mapping[str, Channel], status: Mapping[str, object]) -> None:
+async def _send_status(
+    channels: Mapping[str, Channel], options: _StreamOptions, status: Mapping[str, object]
+) -> None:
     for name in channels.keys() - {"error"}:
         channels[name].close()
+    text = (
+        status.get("message", "")
+        if options.plain_status
+        else json.dumps({"metadata": {}, **status})
+    )
     if not channels["error"].broken.is_set():
-        await channels["error"].send(json.dumps({"metadata": {}, **status}).encode())
+        await channels["error"].send(str(text).encode())
     channels["error"].close()
 
 

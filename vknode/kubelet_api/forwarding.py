@@ -1,7 +1,7 @@
 """Port-forward: each of the user's connections is a pair of channels, for data and for an error."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import TypeAlias
 
 import anyio
@@ -11,9 +11,9 @@ from anyio.abc import ByteStream, TaskGroup
 from vknode.errors import explain
 from vknode.kubelet_api.channels import Channel
 from vknode.kubelet_api.spdy import Spdy, accept_spdy
-from vknode.kubelet_api.websocket import accept_websocket, wants_websocket
+from vknode.kubelet_api.websocket import PROTOCOLS, accept_websocket, wants_websocket
 
-Connect: TypeAlias = Callable[[int], Awaitable[ByteStream]]
+Connect: TypeAlias = Callable[[int], AbstractAsyncContextManager[ByteStream]]
 
 _PORT_LIMIT = 127
 _BROKEN = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
@@ -34,7 +34,7 @@ async def serve_forwarding(request: web.Request, connect: Connect, idle_timeout:
     if not all(ports) or len(ports) > _PORT_LIMIT:
         raise web.HTTPBadRequest(text=f"port must list 1 to {_PORT_LIMIT} port numbers")
     async with (
-        accept_websocket(request, 2 * len(ports)) as socket,
+        accept_websocket(request, 2 * len(ports), PROTOCOLS) as socket,
         anyio.create_task_group() as tasks,
     ):
 
@@ -67,29 +67,26 @@ async def _pair_up(link: Spdy, connect: Connect, tasks: TaskGroup) -> None:
 async def _forward(
     connect: Connect, port: int, data: Channel, error: Channel, half_closes: bool
 ) -> None:
-    try:
-        if not port:
-            raise ValueError("it is not a port number")
-        target = await connect(port)
-    except Exception as failure:
-        with suppress(*_BROKEN):
-            cause = explain(failure.__cause__ or failure)
-            await error.send(f"cannot forward to port {port}: {cause}".encode())
-    else:
+    async with AsyncExitStack() as stack:
+        stack.callback(error.close)
+        stack.callback(data.close)
         try:
-            async with anyio.create_task_group() as copies:
-                copies.start_soon(_until_reset, data, copies)
-                async with anyio.create_task_group() as upload:
-                    upload.start_soon(_copy, data, target)
-                    if not await _copy(target, data) or not half_closes:
-                        upload.cancel_scope.cancel()
-                    error.close()  # kubectl waits for this before it ends its own half
-                copies.cancel_scope.cancel()
-        finally:
-            await anyio.aclose_forcefully(target)
-    finally:
-        data.close()
-        error.close()
+            if not port:
+                raise ValueError("it is not a port number")
+            target = await stack.enter_async_context(connect(port))
+        except Exception as failure:
+            with suppress(*_BROKEN):
+                cause = explain(failure.__cause__ or failure)
+                await error.send(f"cannot forward to port {port}: {cause}".encode())
+            return
+        async with anyio.create_task_group() as copies:
+            copies.start_soon(_until_reset, data, copies)
+            async with anyio.create_task_group() as upload:
+                upload.start_soon(_copy, data, target)
+                if not await _copy(target, data) or not half_closes:
+                    upload.cancel_scope.cancel()
+                error.close()  # kubectl waits for this before it ends its own half
+            copies.cancel_scope.cancel()
 
 
 async def _until_reset(data: Channel, copies: TaskGroup) -> None:

@@ -1,15 +1,18 @@
 """The routes. Each authorizes its caller first, for the node that the request is about."""
 
-from collections.abc import Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+import anyio
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from anyio.abc import ByteStream
+from prometheus_client import CollectorRegistry
 
 from vknode import clock
+from vknode.connections import Connections
 from vknode.contract.edits import all_containers_of
 from vknode.contract.run import Run
 from vknode.kube.objects import Object, container_statuses_of
@@ -17,8 +20,10 @@ from vknode.kubelet_api.auth import Authorizer
 from vknode.kubelet_api.commands import serve_command
 from vknode.kubelet_api.forwarding import serve_forwarding
 from vknode.kubelet_api.logs import LogQuery, send_log, shaped
+from vknode.kubelet_api.scrapes import Cadvisor, Probes
 from vknode.kubelet_api.usage import Report, running_containers
-from vknode.provider_client import ProviderClient
+from vknode.provider_client import ProviderClient, Unsupported
+from vknode.telemetry.health import metrics_response
 
 
 class Directory(Protocol):
@@ -30,11 +35,17 @@ class Directory(Protocol):
 
 class Routes:
     def __init__(
-        self, authorizer: Authorizer, provider: ProviderClient, pods: Directory, idle_timeout: float
+        self,
+        authorizer: Authorizer,
+        provider: ProviderClient,
+        pods: Directory,
+        connections: Connections,
+        idle_timeout: float,
     ) -> None:
         self._authorizer = authorizer
         self._provider = provider
         self._pods = pods
+        self._connections = connections
         self._idle_timeout = idle_timeout
         self._first = provider.spec.node_names[0]
         self._nodes = frozenset(provider.spec.node_names)
@@ -51,6 +62,9 @@ class Routes:
             "/pods": self._all_pods,
             "/runningpods": self._running_pods,
             "/stats/summary": self._summary,
+            "/metrics": self._own_metrics,
+            "/metrics/cadvisor": self._cadvisor_metrics,
+            "/metrics/probes": self._probe_metrics,
             "/metrics/resource": self._resource_metrics,
         }
         return [
@@ -78,9 +92,25 @@ class Routes:
     async def _summary(self, request: web.Request) -> web.Response:
         return web.json_response((await self._report(request, "stats")).summary())
 
+    async def _own_metrics(self, request: web.Request) -> web.Response:
+        await self._node(request, "metrics")
+        return metrics_response()
+
+    async def _cadvisor_metrics(self, request: web.Request) -> web.Response:
+        try:
+            return metrics_response(Cadvisor(await self._report(request, "metrics")))
+        except Unsupported:  # the target is up all the same
+            return metrics_response(CollectorRegistry())
+
+    async def _probe_metrics(self, request: web.Request) -> web.Response:
+        runs = self._pods.runs_on(await self._node(request, "metrics"))
+        workers = ((run, self._provider.worker(run.key)) for run in runs)
+        return metrics_response(
+            Probes([(run, worker.probe_counts) for run, worker in workers if worker])
+        )
+
     async def _resource_metrics(self, request: web.Request) -> web.Response:
-        body = (await self._report(request, "metrics")).exposition()
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return metrics_response(await self._report(request, "metrics"))
 
     async def _logs(self, request: web.Request) -> web.StreamResponse:
         run, earlier = await self._pod(request, "get")
@@ -118,9 +148,17 @@ class Routes:
         run, _ = await self._pod(request, "create")
         if not running_containers([run]):  # or a pod that was refused would be a way in
             raise web.HTTPBadRequest(text="the pod has no running container")
-        connect = partial(self._provider.port_forward, run)
-        await serve_forwarding(request, connect, self._idle_timeout)
+        await serve_forwarding(request, partial(self._connect, run), self._idle_timeout)
         return web.Response()
+
+    @asynccontextmanager
+    async def _connect(self, run: Run, port: int) -> AsyncIterator[ByteStream]:
+        with self._connections.outgoing():
+            target = await self._provider.port_forward(run, port)
+            try:
+                yield target
+            finally:
+                await anyio.aclose_forcefully(target)
 
     async def _report(self, request: web.Request, subresource: str) -> Report:
         node = await self._node(request, subresource)

@@ -15,6 +15,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from vknode.concurrency.supervise import supervise
+from vknode.connections import Connections, connection_budget
 from vknode.errors import FatalError, explain
 from vknode.kube.client import Client
 from vknode.kubelet_api.auth import Authorizer
@@ -25,7 +26,6 @@ from vknode.provider_client import ProviderClient, Unsupported
 
 log = structlog.get_logger()
 
-_TLS_HANDSHAKE_TIMEOUT = 10
 _KEEP_ALIVE = 90
 _LINE_LIMIT = 1024 * 1024  # a command travels in the query
 _PATH_LIMIT = 1024
@@ -70,9 +70,10 @@ async def serve_kubelet_api(
     node = provider.spec.node_names[0]
     tls = Tls(options.tls, node, options.addresses)
     handlers: set[asyncio.Task[Any]] = set()
-    app = web.Application(middlewares=[web.middleware(partial(_handle, handlers))])
+    connections = Connections(connection_budget())
+    app = web.Application(middlewares=[web.middleware(partial(_handle, handlers, connections))])
     authorizer = Authorizer(client, len(provider.spec.node_names))
-    app.add_routes(Routes(authorizer, provider, pods, options.idle_timeout).table())
+    app.add_routes(Routes(authorizer, provider, pods, connections, options.idle_timeout).table())
     runner = web.AppRunner(
         app,
         access_log=None,
@@ -84,7 +85,6 @@ async def serve_kubelet_api(
     await runner.setup()
     assert runner.server
     runner.server.request_handler = partial(_reject_long_paths, runner.server.request_handler)
-    servers = []
     try:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(supervise, "client CA", partial(tls.reload_client_ca, client))
@@ -93,19 +93,12 @@ async def serve_kubelet_api(
             tasks.start_soon(supervise, "certificate", renew)
             await tls.client_ca_attempted.wait()  # until then, callers wait in the sockets' queues
             for listener in sockets:
-                servers.append(
-                    await asyncio.get_running_loop().create_server(
-                        runner.server,
-                        sock=listener,
-                        ssl=tls.context,
-                        ssl_handshake_timeout=_TLS_HANDSHAKE_TIMEOUT,
-                    )
-                )
+                tasks.start_soon(connections.serve, listener, runner.server, tls.context)
                 host, port = listener.getsockname()[:2]
                 log.info("kubelet_api.listening", host=host, port=port)
     finally:
-        for server in servers:
-            server.close()
+        for listener in sockets:
+            listener.close()
         with anyio.move_on_after(2 * _SHUTDOWN_DEADLINE, shield=True):
             for handler in handlers:
                 handler.cancel()
@@ -124,13 +117,17 @@ async def _reject_long_paths(
 
 
 async def _handle(
-    handlers: set[asyncio.Task[Any]], request: web.Request, handler: Handler
+    handlers: set[asyncio.Task[Any]],
+    connections: Connections,
+    request: web.Request,
+    handler: Handler,
 ) -> web.StreamResponse:
     task = asyncio.current_task()
     assert task
     handlers.add(task)
     try:
-        return await handler(request)
+        with connections.in_use(request.transport):
+            return await handler(request)
     except web.HTTPException:
         raise
     except Unsupported as error:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from vknode.contract.access import Stats, Usage
@@ -39,15 +38,12 @@ class Report:
             }
             for measured in self._by_pod()
         ]
-        return {"node": {"nodeName": self.node, **self._figures(self._node())}, "pods": pods}
-
-    def exposition(self) -> bytes:
-        """For `/metrics/resource`."""
-        return generate_latest(self)
+        return {"node": {"nodeName": self.node, **self._figures(self.node_usage())}, "pods": pods}
 
     def collect(self) -> Iterator[Metric]:
+        """For `/metrics/resource`."""
         names, now = ["namespace", "pod", "container"], self.now.timestamp()
-        levels: dict[str, list[tuple[list[str], Usage]]] = {"node": [([], self._node())]}
+        levels: dict[str, list[tuple[list[str], Usage]]] = {"node": [([], self.node_usage())]}
         levels |= {"pod": [], "container": []}
         starts = GaugeMetricFamily("container_start_time_seconds", "Since 1970.", labels=names)
         for measured in self._by_pod():
@@ -74,7 +70,7 @@ class Report:
                 pods[run.key].append((run, usage))
         return pods.values()
 
-    def _node(self) -> Usage:
+    def node_usage(self) -> Usage:
         return self.stats.node or _total(self.stats.containers.values())
 
     def _figures(self, usage: Usage) -> Object:

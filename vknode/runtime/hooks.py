@@ -1,5 +1,6 @@
 """Carrying out a hook, or one try of a probe. It only reports."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ class Checker:
     run: Run
     spec: Mapping[str, Any]
     addresses: Callable[[], Sequence[str]]
+    probe_counts: Counter[tuple[str, str, bool | None]]
 
     async def hook(self, name: str) -> bool:
         """Whether it succeeded."""

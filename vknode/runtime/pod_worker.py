@@ -5,6 +5,7 @@ cancels the rest. A task only reports back, and one that has been cancelled cann
 probes has no task at rest.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -49,13 +50,13 @@ from vknode.runtime.state import (
 
 
 class PodWorker:
-    __slots__ = ("_actions", "_group", "_moved", "_pod", "_progress", "_tasks", "addresses", "run")
-
     def __init__(self, run: Run, found: Iterable[Run], actions: Actions, group: TaskGroup) -> None:
         """Carry on from the pod's published status, and from the containers that were `found`."""
         status = (run.manifest or {}).get("status", {})
         self.run = run
         self.addresses: Sequence[str] = tuple(entry["ip"] for entry in status.get("podIPs", ()))
+        self.probe_counts = Counter[tuple[str, str, bool | None]]()
+        """By container, kind of probe and whether it passed."""
         self._moved = False
         self._actions = actions
         self._group = group
@@ -190,7 +191,9 @@ class PodWorker:
 
         with scope:
             state, runtime = await current(), self._actions.runtime
-            checker = Checker(runtime, run, self._pod.specs[position], lambda: self.addresses)
+            checker = Checker(
+                runtime, run, self._pod.specs[position], lambda: self.addresses, self.probe_counts
+            )
             match task.kind, state:
                 case "wake", _:
                     await anyio.sleep_until(task.at)  # which may return a little early

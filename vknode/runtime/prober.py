@@ -16,7 +16,9 @@ async def probe_forever(
     await anyio.sleep(max(0, probe.get("initialDelaySeconds", 0) - age))
     while True:
         began = anyio.current_time()
-        if (passed := await _probe_once(checker, kind)) is not None:
+        passed = await _probe_once(checker, kind)
+        checker.probe_counts[checker.run.container, kind, passed] += 1
+        if passed is not None:
             last, streak = passed, streak + 1 if passed == last else 1
             if streak >= probe["successThreshold" if passed else "failureThreshold"]:
                 await report(passed)

@@ -1,18 +1,29 @@
 """The plain HTTP server for probes and Prometheus."""
 
 import asyncio
+import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing
 
 import anyio
 import structlog
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.registry import Collector
 
-from vknode.errors import FatalError
+from vknode.connections import Connections
+from vknode.errors import FatalError, ungrouped
 from vknode.telemetry.metrics import REGISTRY, TASKS
 
 log = structlog.get_logger()
+
+_CONNECTIONS = 64
+
+
+def metrics_response(collector: Collector = REGISTRY) -> web.Response:
+    TASKS.set(len(asyncio.all_tasks()))
+    headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+    return web.Response(body=generate_latest(collector), headers=headers)
 
 
 @asynccontextmanager
@@ -30,29 +41,40 @@ async def health_server(
         return web.Response(text="\n".join(found or ["ok"]) + "\n", status=503 if found else 200)
 
     async def metrics(_: web.Request) -> web.Response:
-        TASKS.set(len(asyncio.all_tasks()))
-        headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=generate_latest(REGISTRY), headers=headers)
+        return metrics_response()
 
     app = web.Application()
     app.add_routes(web.get(f"/{route.__name__}", route) for route in (healthz, readyz, metrics))
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
+    assert runner.server
+    connections = Connections(_CONNECTIONS)
     try:
-        if address:
-            await _listen(runner, *address)
-        yield
+        with ExitStack() as stack, ungrouped():
+            listeners = [*map(stack.enter_context, await _listen(*address))] if address else []
+            async with anyio.create_task_group() as tasks:
+                for listener in listeners:
+                    tasks.start_soon(connections.serve, listener, runner.server)
+                yield
+                tasks.cancel_scope.cancel()
     finally:
         with anyio.CancelScope(shield=True):
             await runner.cleanup()
 
 
-async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
-    site = web.TCPSite(runner, host or None, port)
+async def _listen(host: str, port: int) -> list[socket.socket]:
+    """On each address of `host`, or on all of this machine's if it is empty."""
     try:
-        await site.start()
+        server = await asyncio.get_running_loop().create_server(
+            asyncio.Protocol, host or None, port, start_serving=False
+        )
     except OSError as error:
         raise FatalError(
             f"cannot listen on {host}:{port} ({error.strerror}): choose another --metrics-addr"
         ) from error
-    log.info("health.listening", host=host, port=runner.addresses[0][1])
+    with closing(server):
+        listeners = [bound.dup() for bound in server.sockets]
+    for listener in listeners:
+        listener.listen()
+    log.info("health.listening", host=host, port=listeners[0].getsockname()[1])
+    return listeners
