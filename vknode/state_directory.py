@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import threading
 from pathlib import Path
 
 from vknode.errors import FatalError
@@ -16,26 +17,35 @@ class StateDirectory:
         self._record = self._path / "owner.json"
         self._owner = {"version": _VERSION, "cluster": cluster, "node": node, "provider": provider}
         self._lock: int | None = None
+        self._claiming = threading.Lock()
 
     def claim(self) -> Path:
-        """Make the directory and lock it until `release`. Raises FatalError."""
-        if self._lock is None:
-            try:
-                self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._lock = os.open(self._path, os.O_RDONLY)
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self.check()
-                self._write_record()
-            except BlockingIOError:
+        """Make the directory, again if it is gone, and lock it until `release`.
+
+        Raises FatalError. Safe from any thread.
+        """
+        with self._claiming:
+            if self._lock is None or not self._record.exists():
                 self.release()
-                raise self._unusable("another agent is using it") from None
-            except OSError as error:
-                self.release()
-                raise self._unusable(str(error.strerror)) from error
-            except FatalError:
-                self.release()
-                raise
+                self._claim()
         return self._path
+
+    def _claim(self) -> None:
+        try:
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = os.open(self._path, os.O_RDONLY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.check()
+            self._write_record()
+        except BlockingIOError:
+            self.release()
+            raise self._unusable("another agent is using it") from None
+        except OSError as error:
+            self.release()
+            raise self._unusable(str(error.strerror)) from error
+        except FatalError:
+            self.release()
+            raise
 
     def release(self) -> None:
         if self._lock is not None:

@@ -5,7 +5,6 @@ vknode dev --provider jobs:Jobs
 
 import fcntl
 import os
-import shutil
 import signal
 from contextlib import suppress
 
@@ -53,7 +52,7 @@ class Jobs(Provider):
                 os.killpg(group, signal.SIGTERM if grace else signal.SIGKILL)
 
     async def remove(self, run):
-        shutil.rmtree(self.context.state_dir / run.key, ignore_errors=True)
+        await self.context.remove_tree(self.context.state_dir / run.key)
 
     async def discover(self):
         return [Run(key=directory.name) for directory in self.context.state_dir.iterdir()]

@@ -1,21 +1,19 @@
 """Every fault once, in random order and three at a time. A test's id is its seed."""
 
-import os
 from contextlib import ExitStack
 from random import Random
 
 import pytest
 
 from tests.faults.gateway import Gateway
+from tests.faults.seeds import SEEDS
 from tests.faults.world import World
 from tests.support.waiting import until
 from vknode.testing import ControlPlane
 
-FIRST, _, LAST = os.environ.get("SEEDS", "1-2").partition("-")
-
 
 @pytest.mark.faults
-@pytest.mark.parametrize("seed", range(int(FIRST), int(LAST or FIRST) + 1), ids="seed-{}".format)
+@pytest.mark.parametrize("seed", SEEDS, ids="seed-{}".format)
 def test_the_nodes_and_their_pods_converge_after_any_faults(seed, tmp_path):
     random = Random(seed)
     with ControlPlane() as plane, Gateway(plane.kubeconfig, Random(seed)) as gateway:

@@ -33,11 +33,13 @@ class Host:
         self.image, self.state = config.get("pauseImage", "ignored"), self.directory / "state"
         self.agent, self._commands = None, []
 
-    def start(self, settings=None, **config):
+    def start(self, settings=None, variables=None, **config):
         file = self.directory / "provider.json"
         file.write_text(json.dumps({"namespaces": [self.space.name], **self._config, **config}))
         ours = {"provider": self.provider, "provider_config": file, "state_dir": self.state}
-        self.agent = self._spawn({"AGENTS_OWN": "1"}, **ours, **(settings or {}))
+        self.agent = self._spawn(
+            {"AGENTS_OWN": "1", **(variables or {})}, **ours, **(settings or {})
+        )
         port = self.port = self.agent.wait_logged("kubelet_api.listening")["port"]
 
         def advertised():

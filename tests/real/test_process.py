@@ -59,7 +59,6 @@ def test_a_killed_shim_takes_its_processes_along_but_never_a_reused_pid(process)
             assert unrelated.poll() is None
         finally:
             unrelated.kill()
-            os.killpg(records[1]["pid"], 9)
 
 
 def test_a_state_directory_refuses_a_second_agent_and_another_node(process, spawn_agent):

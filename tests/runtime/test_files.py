@@ -1,7 +1,8 @@
 import pytest
 
 from vknode import File
-from vknode.runtime.files import remove_tree, write_files
+from vknode.runtime.files import write_files
+from vknode.trees import remove_tree
 
 
 def visible(volume):

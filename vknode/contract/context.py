@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import anyio
+from anyio.to_thread import run_sync
+
+from vknode.trees import remove_tree
+
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
@@ -34,10 +39,21 @@ class Context:
         """Record an Event on the pod of the run with this key. Safe from any thread."""
         self._event(key, reason, message, warning)
 
+    async def remove_tree(self, path: Path) -> None:
+        """Remove a directory of `state_dir`, whatever a workload has done to it.
+
+        This follows no link and enters no mount. What cannot be removed is moved to
+        `left-NAME` in `state_dir`, and logged.
+        """
+        if not await run_sync(remove_tree, path):
+            left = await anyio.Path(path).rename(self.state_dir / f"left-{path.name}")
+            self.log.warning("volumes.left_behind", path=str(left))
+
     @property
     def state_dir(self) -> Path:
         """A private directory that outlives the agent, made and locked when it is first asked for.
 
         Ask in `lifespan`: if it is another agent's, the FatalError then ends this one.
+        If it has been removed since, it is made again.
         """
         return self._state_dir()

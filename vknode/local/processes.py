@@ -1,17 +1,20 @@
 """Child processes and a temporary directory that do not outlive us, even if we are killed."""
 
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from vknode import trees
 from vknode.errors import FatalError
 
 # Each line of its input lists the live children. The input ends when this process exits or dies.
 _CLEAN_UP_SCRIPT = """
 while read -r line; do pids=$line; done
 [ -z "$pids" ] || { kill -9 $pids; sleep 0.2; }
-rm -rf -- "$1"
+umount -l "$1"/state/pods/*/memory/*
+exec "$2" -I -S "$3" "$1"
 """
 
 
@@ -19,9 +22,10 @@ class Processes:
     def __init__(self) -> None:
         self.directory = Path(tempfile.mkdtemp(prefix="vknode-"))
         self._children: dict[str, subprocess.Popen[bytes]] = {}
+        arguments = (str(self.directory), sys.executable, trees.__file__)
         # Sessions of their own keep a Ctrl-C at the terminal from reaching them before us.
         self._cleaner = subprocess.Popen(
-            ["/bin/sh", "-c", _CLEAN_UP_SCRIPT, "vknode-cleaner", self.directory],
+            ["/bin/sh", "-c", _CLEAN_UP_SCRIPT, "vknode-cleaner", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

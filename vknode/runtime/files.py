@@ -7,13 +7,11 @@ into `..data`: the layout that programs which watch their configuration expect. 
 import hashlib
 import os
 import shutil
-import subprocess
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from types import MappingProxyType
 
 from vknode.contract.pod import File
-from vknode.runtime.tmpfs import mount_points
 
 _CURRENT = "..data"
 
@@ -76,19 +74,6 @@ def set_access(path: Path, mode: int, group: int | None, owner: int | None = Non
     except OSError:  # we are not root, or our user namespace lacks that id
         mode |= 0o444  # only the pod can reach it, since the directory above is private
     path.chmod(mode)
-
-
-def remove_tree(path: Path) -> bool:
-    """Remove what we may, and say whether that was everything. Unlike `shutil`, `rm` and `chmod`
-    continue after errors and to any depth. Workloads may leave read-only directories.
-
-    If anything is mounted in it, nothing is removed: those files are another's."""
-    if mount_points(path):
-        return False
-    for command in (["rm", "-rf"], ["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
-        if path.exists():
-            subprocess.run([*command, path.absolute()], stderr=subprocess.DEVNULL, check=False)
-    return not path.exists()
 
 
 def _inside(text: str) -> PurePosixPath:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from vknode.contract.pod import Pod, Volume
 from vknode.contract.restarts import is_sidecar
-from vknode.runtime.files import make_directories, remove_tree, set_access, write_files
+from vknode.runtime.files import make_directories, set_access, write_files
 from vknode.runtime.host_paths import HOST_KINDS, give_to_group, host_path
 from vknode.runtime.tmpfs import mount_tmpfs, unmount
 from vknode.values import parse_quantity
@@ -52,14 +52,9 @@ class PodDirectory:
         in_memory = self.path / "memory" / name
         return in_memory if in_memory.is_mount() else self.path / "volumes" / name
 
-    def remove(self) -> bool:
-        """Whether that was everything. A volume with another's mount in it stays as it is."""
+    def unmount(self) -> None:
         for path in self.path.glob("memory/*"):
             unmount(path)
-        if not (removed := remove_tree(self.path)):
-            for path in self.path.glob("volumes/*"):
-                remove_tree(path)
-        return removed
 
     def _make(self, pod: Pod, name: str, group: int | None) -> None:
         """A volume that is on disk stays there, since a container may be using it."""

@@ -1,15 +1,15 @@
-"""Mounting a tmpfs where the runtime can see it, and finding mount points. This blocks."""
+"""Mounting a tmpfs where the runtime can see it. This blocks."""
 
 import ctypes
 import os
-import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+from vknode.trees import mounts
+
 _MS_NOSUID, _MS_NODEV = 2, 4
 _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
-_OCTAL_ESCAPE = re.compile(rb"\\([0-7]{3})")
 
 
 def mount_tmpfs(path: Path, size: int, runtime_pid: int, *, plain_files: bool) -> bool:
@@ -24,7 +24,7 @@ def mount_tmpfs(path: Path, size: int, runtime_pid: int, *, plain_files: bool) -
     for options in (f"size={size},noswap", f"size={size}"):  # noswap needs Linux 6.4
         if libc.mount(b"tmpfs", target, b"tmpfs", flags, options.encode()) == 0:
             with suppress(OSError):
-                if (path.resolve(), path.stat().st_dev) in _mounts(str(runtime_pid)):
+                if (path.resolve(), path.stat().st_dev) in mounts(str(runtime_pid)):
                     return True
             unmount(path)
             break
@@ -35,21 +35,3 @@ def unmount(path: Path) -> None:
     """Unmount it if we may. Open files do not prevent that."""
     if sys.platform == "linux":
         ctypes.CDLL(None).umount2(os.fsencode(path), _MNT_DETACH | _UMOUNT_NOFOLLOW)
-
-
-def mount_points(directory: Path) -> list[Path]:
-    """Those in this directory at any depth, bind mounts included."""
-    if sys.platform != "linux":
-        return []
-    real = directory.resolve()
-    return [point for point, _ in _mounts("self") if point.is_relative_to(real)]
-
-
-def _mounts(process: str) -> list[tuple[Path, int]]:
-    """Each mount point that the process has, with its device."""
-    found = []
-    for line in Path("/proc", process, "mountinfo").read_bytes().split(b"\n")[:-1]:
-        _, _, device, _, escaped, _ = line.split(b" ", 5)
-        point = _OCTAL_ESCAPE.sub(lambda match: bytes([int(match[1], 8)]), escaped)
-        found.append((Path(os.fsdecode(point)), os.makedev(*map(int, device.split(b":")))))
-    return found

@@ -47,11 +47,8 @@ class LocalVolumes:
         await run_sync(self._directory(whole).write, pod)
 
     async def remove(self, whole: Run) -> None:
-        if not await run_sync((directory := self._directory(whole)).remove):
-            # It holds a mount, or another user's files. Move it, or each sweep would find it.
-            left = self._context.state_dir / f"left-{whole.key}"
-            await anyio.Path(directory.path).rename(left)
-            self._context.log.warning("volumes.left_behind", path=str(left))
+        await run_sync((directory := self._directory(whole)).unmount)
+        await self._context.remove_tree(directory.path)
 
     async def keys(self) -> list[str]:
         """Of the pods that have a directory."""

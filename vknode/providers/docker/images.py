@@ -84,5 +84,7 @@ async def _pull(engine: Engine, image: str, auth: str) -> None:
     image = image if ":" in image.rpartition("/")[2] else f"{image}:latest"
     async with engine.stream("POST", "/images/create", auth=auth, fromImage=image) as progress:
         async for line in progress:
-            if line.strip() and (error := json.loads(line).get("error")):
+            news = json.loads(line) if line.strip() else {}
+            # Later engines send only the second. Either may follow a status of 200.
+            if error := news.get("error") or news.get("errorDetail", {}).get("message"):
                 raise EngineError(500, error)

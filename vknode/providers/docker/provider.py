@@ -148,12 +148,16 @@ class DockerProvider(ContainerRuntime):
         }
         states: dict[str, State] = {}
         for run in runs:
-            if (handle := alive.get(run.key)) in self._image_ids:
-                states[run.key] = Running(handle=handle, image_id=self._image_ids[handle])
-            else:
-                states[run.key] = await self._report(await self._inspect(run.key))
-            if handle and run.pod_key not in alive:  # its network went with the sandbox
-                await self._signal(run.key, "KILL")
+            try:
+                if (handle := alive.get(run.key)) in self._image_ids:
+                    states[run.key] = Running(handle=handle, image_id=self._image_ids[handle])
+                else:
+                    states[run.key] = await self._report(await self._inspect(run.key))
+                if handle and run.pod_key not in alive:  # its network went with the sandbox
+                    await self._signal(run.key, "KILL")
+            except (EngineError, LookupError, TypeError, ValueError) as error:
+                message = f"Cannot observe container {run.container}: {error}"
+                self.context.event(run.key, "ProviderError", message, warning=True)
         return states
 
     async def stop(self, run: Run, grace: float) -> State:

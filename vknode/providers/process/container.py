@@ -19,6 +19,7 @@ import psutil
 from vknode.contract.access import Usage
 from vknode.contract.state import Ended, Gone, Running, State
 from vknode.providers.process import shim
+from vknode.providers.process.descendants import ProcessTree
 from vknode.providers.process.pipes import Pipe
 from vknode.providers.process.status import read_status
 
@@ -78,7 +79,7 @@ class Container:
             )
         if alive:
             return Running(started_at=began, handle=self.directory.name)
-        # Its processes may live on, unless the host has restarted or the PID is another's by now.
+        # Its process group may live on with no mark, unless the PID is another's by now.
         if status.pid and status.spawned_at:
             with suppress(OSError, psutil.Error):
                 if psutil.Process(status.pid).create_time() <= status.spawned_at:
@@ -97,15 +98,15 @@ class Container:
 
     def connect(self) -> socket.socket:
         """Raises ConnectionRefusedError if there is no shim, and only then."""
-        if not (self.directory / "control").exists():
-            raise ConnectionRefusedError
         peer = socket.socket(socket.AF_UNIX)
         peer.setblocking(False)
         try:
             with self._address() as address:
                 peer.connect(address)
-        except OSError:
+        except OSError as error:
             peer.close()
+            if isinstance(error, FileNotFoundError):
+                raise ConnectionRefusedError from error
             raise
         return peer
 
@@ -118,12 +119,12 @@ class Container:
                 await connection.send(json.dumps(fields).encode() + b"\n")
                 await anyio.wait_readable(peer)
                 line, numbers, _, _ = socket.recv_fds(peer, 1, 3)
-                while line and not line.endswith(b"\n"):  # byte by byte, as an exit code follows
-                    line += await connection.receive(1)
-                if not line:
-                    raise ConnectionResetError
                 ends = [Pipe(number) for number in numbers]
                 try:
+                    while line and not line.endswith(b"\n"):  # byte by byte: an exit code follows
+                        line = line + byte if (byte := await connection.receive(1)) else b""
+                    if not line:
+                        raise ConnectionResetError
                     yield Response(json.loads(line), ends, connection)
                 finally:
                     for end in ends:
@@ -131,27 +132,27 @@ class Container:
         except ConnectionError as error:
             raise ProcessLookupError("the container is not running") from error
 
-    def usage(self) -> Usage | None:
-        """The usage of the shim's descendants, including those that have ended. This blocks."""
+    def usage(self, tree: ProcessTree) -> Usage | None:
+        """This blocks."""
         status, _ = read_status(self._status_file)
-        if not (status and status.shim):
-            return None
         with suppress(psutil.Error):
-            parent = psutil.Process(status.shim)
-            cpu, memory = sum(parent.cpu_times()[2:4]), 0
-            for process in parent.children(recursive=True):
-                with suppress(psutil.Error):
-                    cpu += sum(process.cpu_times()[:4])
-                    memory += process.memory_info().rss
-            return Usage(cpu_seconds=cpu, memory_bytes=memory) if self.alive() else None
+            usage = tree.usage(status.shim) if status and status.shim else None
+            return usage if self.alive() else None  # else the PID may be another's
         return None
 
     @contextmanager
     def _address(self) -> Iterator[str]:
         """A short path to the socket, whose real path is too long for a socket address."""
-        with tempfile.TemporaryDirectory() as short:
-            Path(short, "c").symlink_to(self.directory)
-            yield f"{short}/c/control"
+        if sys.platform == "linux":  # this way needs no room on any disk
+            number = os.open(self.directory, os.O_PATH)
+            try:
+                yield f"/proc/self/fd/{number}/control"
+            finally:
+                os.close(number)
+        else:
+            with tempfile.TemporaryDirectory() as short:
+                Path(short, "c").symlink_to(self.directory)
+                yield f"{short}/c/control"
 
 
 def _time(seconds: float | None) -> datetime | None:

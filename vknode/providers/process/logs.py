@@ -1,6 +1,8 @@
 """Reading the log that a shim writes."""
 
+import os
 from collections.abc import AsyncGenerator
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 
 import anyio
@@ -9,21 +11,44 @@ from vknode.contract.access import LogChunk
 from vknode.providers.process.container import Container
 from vknode.providers.process.shim import RECORD
 
+_Pieces = AsyncGenerator[tuple[int, LogChunk], None]
+
 _BLOCK = 256 * 1024
 _POLL, _POLLS_PER_CHECK = 0.05, 10
 
 
-async def read_log(
-    container: Container, *, follow: bool, number: int = 0, offset: int = 0
-) -> AsyncGenerator[tuple[int, LogChunk], None]:
-    """Each piece with its stream, from an offset in a file. What was rotated away is skipped."""
+def read_log(container: Container, *, follow: bool) -> _Pieces:
+    """Each piece with its stream. Unless it is followed, it ends where the log does now."""
+    return follow_log(container) if follow else _snapshot(container)
+
+
+async def _snapshot(container: Container) -> _Pieces:
+    """All the files are opened first, so that rotation takes nothing away."""
+    numbers = [int(path.suffix[1:]) async for path in anyio.Path(container.directory).glob("log.*")]
+    with ExitStack() as stack:
+        files = []
+        for number in sorted(numbers):
+            with suppress(FileNotFoundError):
+                file = (container.directory / f"log.{number}").open("rb", buffering=0)
+                files.append((stack.enter_context(file), os.fstat(file.fileno()).st_size))
+        for file, left in files:
+            pending = b""
+            while block := await anyio.to_thread.run_sync(file.read, min(left, _BLOCK)):
+                left -= len(block)
+                pieces, pending = _split(pending + block)
+                for piece in pieces:
+                    yield piece
+
+
+async def follow_log(container: Container, number: int = 0, offset: int = 0) -> _Pieces:
+    """From an offset in a file, until the container ends. What was rotated away is skipped."""
     directory = anyio.Path(container.directory)
     while later := [n async for f in directory.glob("log.*") if (n := int(f.suffix[1:])) >= number]:
         offset, number = offset if min(later) == number else 0, min(later)
         try:
             with (container.directory / f"log.{number}").open("rb", buffering=0) as file:
                 file.seek(offset)
-                pending, polls, last_round = b"", 0, not follow
+                pending, polls, last_round = b"", 0, False
                 while True:
                     if block := await anyio.to_thread.run_sync(file.read, _BLOCK):
                         pieces, pending = _split(pending + block)

@@ -1,6 +1,5 @@
 """Containers as processes of the host. This is no isolation."""
 
-import os
 import platform
 import shutil
 import signal
@@ -24,10 +23,11 @@ from vknode.contract.guards import Guards
 from vknode.contract.node import NodeDescription
 from vknode.contract.pod import Pod
 from vknode.contract.run import Run
-from vknode.contract.state import Gone, Running, Sandbox, State
+from vknode.contract.state import Ended, Gone, Running, Sandbox, State
 from vknode.providers.process.admission import unsupported_features
 from vknode.providers.process.container import Container
-from vknode.providers.process.logs import read_log
+from vknode.providers.process.descendants import ProcessTree, kill_marked
+from vknode.providers.process.logs import follow_log, read_log
 from vknode.providers.process.shim_config import make_shim_config
 from vknode.runtime.base import ContainerRuntime
 
@@ -61,8 +61,7 @@ class ProcessProvider(ContainerRuntime):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        self._root = self.context.state_dir / "processes"
-        await anyio.Path(self._root).mkdir(mode=0o700, exist_ok=True)
+        self._root = await run_sync(self._make_root)
         # vknode puts a volume on a tmpfs only if this process would see it. Then so will the next
         # agent, which has to update the files.
         await anyio.Path(self.context.state_dir, "runtime.pid").write_text("1\n")
@@ -71,17 +70,18 @@ class ProcessProvider(ContainerRuntime):
             self._tasks.cancel_scope.cancel()
 
     async def ping(self) -> None:
-        await anyio.Path(self._root).stat()
+        await run_sync(self._make_root)
         if not self._bubblewrap and (path := shutil.which(self._config.bubblewrap)):
             with suppress(subprocess.CalledProcessError):  # some hosts forbid user namespaces
                 await anyio.run_process([path, *_BUBBLEWRAP_TRIAL])
                 self._bubblewrap = path
 
     async def describe_node(self, name: str) -> NodeDescription:
+        disk = psutil.disk_usage(str(self.context.state_dir))
         capacity = {
             "cpu": str(psutil.cpu_count()),
             "memory": f"{psutil.virtual_memory().total // 1024}Ki",
-            "ephemeral-storage": f"{psutil.disk_usage(str(self._root)).total // 1024}Ki",
+            "ephemeral-storage": f"{disk.total // 1024}Ki",
         }
         return NodeDescription(capacity=capacity, architecture=platform.machine())
 
@@ -95,37 +95,37 @@ class ProcessProvider(ContainerRuntime):
 
     async def start(self, run: Run, pod: Pod) -> State:
         container = self._container(run)
+        await run_sync(self._make_root)
         if isinstance(await run_sync(container.state), Gone):
             spec, work = pod.container(run.container), container.directory / "work"
             config = await run_sync(make_shim_config, pod, spec, work, self._bubblewrap)
             rotation = {"log_size": self._config.log_size, "log_files": self._config.log_files}
             await container.launch(config | rotation)
-        return (await self.observe([run]))[run.key]
+        return (await self.observe([run])).get(run.key) or Running(handle=run.key)
 
     async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
-        states = await run_sync(lambda: {run.key: self._container(run).state() for run in runs})
+        states = await run_sync(self._states, runs)
         for run in runs:
-            if isinstance(states[run.key], Running) and run.key not in self._watched:
+            if isinstance(states.get(run.key), Running) and run.key not in self._watched:
                 self._watched.add(run.key)
                 self._tasks.start_soon(self._watch_exit, run)
         return states
 
-    async def stop(self, run: Run, grace: float) -> State:
+    async def stop(self, run: Run, grace: float) -> State | None:
         with suppress(ProcessLookupError):
             async with self._container(run).request(
                 signal=signal.SIGTERM if grace else signal.SIGKILL
             ):
                 pass
-        return (await self.observe([run]))[run.key]
+        return (await self.observe([run])).get(run.key)
 
     async def remove(self, run: Run) -> None:
-        if await (directory := anyio.Path(self._container(run).directory)).exists():
-            await anyio.run_process(["chmod", "-R", "u+rwX", directory], check=False)
-            await anyio.run_process(["rm", "-rf", directory])
+        await self.context.remove_tree(self._container(run).directory)
         self._warned.discard(run.key)
 
     async def discover(self) -> Iterable[Run]:
-        return [Run(key=key, handle=key) for key in await run_sync(os.listdir, self._root)]
+        root = anyio.Path(await run_sync(self._make_root))
+        return [Run(key=path.name, handle=path.name) async for path in root.iterdir()]
 
     async def logs(self, run: Run, options: LogOptions) -> AsyncIterator[LogChunk]:
         async with aclosing(read_log(self._container(run), follow=options.follow)) as pieces:
@@ -165,9 +165,7 @@ class ProcessProvider(ContainerRuntime):
             if response.ends:
                 inputs.start_soon(feed)
                 inputs.start_soon(response.ends[0].follow_size, streams)
-            number, offset = response.fields["log"]
-            log = read_log(container, follow=True, number=number, offset=offset)
-            async with aclosing(log):
+            async with aclosing(follow_log(container, *response.fields["log"])) as log:
                 async for stream, chunk in log:
                     await (streams.stdout if stream == 1 else streams.stderr).send(chunk.data)
             inputs.cancel_scope.cancel()
@@ -178,10 +176,24 @@ class ProcessProvider(ContainerRuntime):
     async def stats(self, node: str, runs: Sequence[Run]) -> Stats:
         return await run_sync(partial(self._stats, runs))
 
+    def _make_root(self) -> Path:
+        (root := self.context.state_dir / "processes").mkdir(mode=0o700, exist_ok=True)
+        return root
+
+    def _states(self, runs: Sequence[Run]) -> dict[str, State]:
+        """A container that has lost its shim is left out until its processes are gone."""
+        states = {run.key: self._container(run).state() for run in runs}
+        lost = [key for key, state in states.items() if _has_no_known_end(state)]
+        for key in () if kill_marked(lost) else lost:
+            if not kill_marked([key]):
+                del states[key]
+        return states
+
     def _stats(self, runs: Sequence[Run]) -> Stats:
         times, memory = psutil.cpu_times(), psutil.virtual_memory()
         busy = times.user + times.nice + times.system
-        usages = (((run.key, run.container), self._container(run).usage()) for run in runs)
+        tree = ProcessTree()
+        usages = (((run.key, run.container), self._container(run).usage(tree)) for run in runs)
         return Stats(
             node=Usage(cpu_seconds=busy, memory_bytes=memory.total - memory.available),
             containers={key: usage for key, usage in usages if usage},
@@ -202,3 +214,7 @@ class ProcessProvider(ContainerRuntime):
             self.context.changed(run.key)
         finally:
             self._watched.discard(run.key)
+
+
+def _has_no_known_end(state: State) -> bool:
+    return isinstance(state, Gone) or (isinstance(state, Ended) and state.exit_code is None)

@@ -8,12 +8,18 @@ reused PID is ever hit. Running shims meet later agents, so none of this may cha
     {"signal": N}                         signal the main process
     {"exec": [...], "tty": B}             answer with its streams, and later with its exit code
     {"attach": B}                         answer with the main input and the end of the log
+
+On Linux, all of a container's processes inherit a mark, by which they can be found if the shim is
+killed. It is the soft limit on file locks, which Linux does not use.
 """
 
 import ctypes
 import fcntl
+import hashlib
 import json
 import os
+import re
+import resource
 import selectors
 import signal
 import socket
@@ -32,7 +38,14 @@ VERSION = 1
 RECORD = struct.Struct(">qBI")
 """Before each piece of a log: nanoseconds since 1970, 1 or 2 for the stream, and the length."""
 _PR_SET_CHILD_SUBREAPER = 36
+_RLIMIT_LOCKS = 10
 _PIECE = 64 * 1024
+_STATUS_SIZE = 4096
+_WRAPPER_ERROR = re.compile(rb"(?:bwrap|setpriv|setsid): ([^\r\n]{1,500})\r?\n")
+
+
+def mark_of(key: str) -> int:
+    return 1 << 62 | int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
 
 
 class Job:
@@ -46,8 +59,10 @@ class Job:
             (stdin, feed), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
             self.ends, theirs = [feed, out, err], [stdin, stdout, stderr]
         self._sandboxed = bool(sandbox := config["sandbox"])
-        # The command must own the terminal: if bubblewrap did, Ctrl-C would kill bubblewrap.
+        # The command needs a session of its own, or its Ctrl-C or `kill 0` would end bubblewrap.
         lead = [config["setsid"], "--ctty"] if tty and sandbox else []
+        if sandbox and not lead:
+            sandbox = [sandbox[0], "--new-session", *sandbox[1:]]
         take_terminal = partial(fcntl.ioctl, 0, termios.TIOCSCTTY, 0)
         try:
             if config["uid"] is not None:  # so that it can open /dev/stdout
@@ -109,6 +124,7 @@ class Shim:
         self._log = Log(config["log_size"], config["log_files"])
         self._selector = selectors.DefaultSelector()
         self._execs: dict[int, tuple[Job, socket.socket]] = {}
+        self._output = b""
         self._main = Job(config, config["command"], config["tty"])
         self.pid = self._main.process.pid
         self._input: int | None = self._main.ends[0]
@@ -122,8 +138,8 @@ class Shim:
             os.set_blocking(end, False)
             self._on(end, partial(self._copy, stream, end))
 
-    def run(self) -> int:
-        """Serve until the main process ends, or our directory is removed. Returns its exit code."""
+    def run(self) -> dict[str, Any]:
+        """Serve until the main process ends, or our directory is removed. Returns how it ended."""
         wake, waker = socket.socketpair()
         waker.setblocking(False)
         signal.set_wakeup_fd(waker.fileno())
@@ -141,7 +157,11 @@ class Shim:
             for _ in range(100):  # without a subreaper, a survivor might write for ever
                 if end not in self._selector.get_map() or not self._copy(stream, end):
                     break
-        return code
+        # A wrapper that cannot run the command prints one line, and that is all there is.
+        wrapped = self._config["sandbox"] or self._config["become"]
+        if wrapped and code in (1, 126, 127) and (error := _WRAPPER_ERROR.fullmatch(self._output)):
+            return {"exit_code": 128, "error": error[1].decode(errors="replace")}
+        return {"exit_code": code}
 
     def _on(self, source: int | socket.socket, handle: Callable[[], object]) -> None:
         self._selector.register(source, selectors.EVENT_READ, handle)
@@ -155,6 +175,7 @@ class Shim:
             data = b""
         if data:
             self._log.write(stream, data)
+            self._output += data[: _STATUS_SIZE - len(self._output)]
         else:
             self._selector.unregister(end)
         return bool(data)
@@ -254,13 +275,27 @@ def _children(parent: int) -> list[int]:
     return found
 
 
-def _record(status: dict[str, Any], **fields: object) -> None:
+def _record(status: dict[str, Any], spare: str, **fields: object) -> None:
+    """Write into a spare file, for which the disk has room already, and put that in place."""
     status |= fields
-    with Path("status.new").open("w") as file:
-        json.dump(status, file)
+    with Path(spare).open("r+") as file:
+        file.write(json.dumps(status).ljust(_STATUS_SIZE))
         file.flush()
         os.fsync(file)
-    Path("status.new").replace("status.json")
+    Path(spare).replace("status.json")
+
+
+def _record_end(status: dict[str, Any], listener: socket.socket, **end: object) -> None:
+    """A copy-on-write disk can be full all the same. Then wait for room, or for a kill."""
+    listener.settimeout(1)
+    finished_at = time.time()
+    while Path("status.json").exists():
+        with suppress(OSError):
+            return _record(status, "spare.2", finished_at=finished_at, **end)
+        with suppress(OSError, ValueError), listener.accept()[0] as peer:
+            peer.settimeout(1)
+            if json.loads(peer.recv(_PIECE)).get("signal") == signal.SIGKILL:
+                return
 
 
 def main() -> None:
@@ -269,17 +304,24 @@ def main() -> None:
         return
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        with suppress(ValueError):  # the hard limit is lower
+            resource.setrlimit(_RLIMIT_LOCKS, (mark_of(Path.cwd().name), resource.RLIM_INFINITY))
+    # If the disk is full now, this fails before anything has run, and the start is tried again.
+    Path("log.0").touch(0o600)
+    for number in range(3):
+        Path(f"spare.{number}").write_text(" " * _STATUS_SIZE)
     status: dict[str, Any] = {"version": VERSION}
-    _record(status, shim=os.getpid(), started_at=time.time())
+    _record(status, "spare.0", shim=os.getpid(), started_at=time.time())
     try:
         shim = Shim(config, listener)
     except (OSError, ValueError) as error:
-        return _record(status, exit_code=128, error=str(error), finished_at=time.time())
-    _record(status, pid=shim.pid, spawned_at=time.time())
+        return _record_end(status, listener, exit_code=128, error=str(error)[:500])
+    with suppress(OSError):
+        _record(status, "spare.1", pid=shim.pid, spawned_at=time.time())
     nowhere = os.open(os.devnull, os.O_RDWR)
     for stream in range(3):  # which tells the agent that the container has begun
         os.dup2(nowhere, stream)
-    _record(status, exit_code=shim.run(), finished_at=time.time())
+    _record_end(status, listener, **shim.run())
 
 
 if __name__ == "__main__":
