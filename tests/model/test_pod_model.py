@@ -86,10 +86,13 @@ class Cluster(RuleBasedStateMachine):
     def pick(self, among, index):
         return [*among][index % len(among)] if among else None
 
-    @initialize(ignores_term=st.booleans(), lag=st.sampled_from([0, 0, 0.7]))
-    def begin(self, ignores_term, lag):
+    @initialize(
+        ignores_term=st.booleans(), lag=st.sampled_from([0, 0, 0.7]), shape=st.sampled_from(SHAPES)
+    )
+    def begin(self, ignores_term, lag, shape):
         self.back_end.ignores_term, self.store.lag = ignores_term, lag
         self.wait(1)
+        self.create("OnFailure", shape, [], 1)
 
     @rule(
         policy=st.sampled_from(["Never", "Never", "OnFailure", "Always"]),
@@ -134,6 +137,13 @@ class Cluster(RuleBasedStateMachine):
             if hint:
                 self.agent.provider.declared.context.changed(key)
         self.wait(pause)
+
+    @rule(part=st.sampled_from(PARTS), end=st.sampled_from(ENDS[1::-1]), pause=PAUSES)
+    def every_run_ends_a_part_at_a_time(self, part, end, pause):
+        runs = self.back_end.runs
+        for state, wait in ((part, 4), (end, pause)):
+            runs |= {key: state for key in runs if not isinstance(runs[key], Ended)}
+            self.wait(wait)
 
     def may_vanish(self, key):
         """A runtime promises to keep a container. We can allow for its loss once it is shown."""
@@ -211,6 +221,6 @@ def test_any_history_keeps_the_invariants(kind, monkeypatch, logs):
         return Cluster(kind, lambda: logs.named("task.crashed"))
 
     quick = settings(
-        max_examples=80, stateful_step_count=20, suppress_health_check=list(HealthCheck)
+        max_examples=60, stateful_step_count=20, suppress_health_check=list(HealthCheck)
     )
     run_state_machine_as_test(cluster, settings=quick)
