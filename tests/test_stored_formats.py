@@ -12,6 +12,7 @@ from vknode.node.duplicates import DuplicateAgentDetector
 from vknode.node.handover import Handover
 from vknode.pods.checkpoint import Checkpoint, Stage, read_checkpoint
 from vknode.providers.cluster.outbound import patch_for
+from vknode.providers.cluster.records import FINALIZER, records_for
 from vknode.providers.process.container import Container
 from vknode.providers.process.logs import read_log
 from vknode.state_directory import StateDirectory
@@ -110,3 +111,14 @@ def test_a_remote_pods_images_of_version_1():
     current = {"metadata": {"uid": "u", "annotations": {"vknode/images": '{"main": "old"}'}}}
     assert patch_for(current, desired("old")) is None
     assert patch_for(current, desired("new"))["spec"] == desired("new")["spec"]
+
+
+def test_a_remote_pods_copied_keys_and_finalizer_of_version_1():
+    stored = '{"version": 1, "labels": ["a"], "annotations": ["b"]}'
+    metadata = {"namespace": "n", "name": "p", "labels": {"a": ""}, "annotations": {"b": ""}}
+    assert records_for({"metadata": metadata})["vknode/copied"] == stored
+    metadata |= {"uid": "u", "annotations": {"b": "", "vknode/copied": stored}}
+    desired = {"metadata": {"labels": {}, "annotations": {}}, "spec": {}}
+    patch = patch_for({"metadata": metadata}, desired)["metadata"]
+    assert patch == {"uid": "u", "labels": {"a": None}, "annotations": {"b": None}}
+    assert FINALIZER == "vknode/unpublished-end"

@@ -1,94 +1,24 @@
-"""Two real control planes. The remote one's node is an agent with the process provider."""
+"""The cluster provider between two real control planes: pods, their objects, and outages."""
 
 import base64
-import json
-from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
 
-from tests.support.agents import AgentProcess
-from tests.support.api import Api, condition
-from tests.support.space import Space, container, status_of, terminated, waiting
-from tests.support.tools import tool_dir
+from tests.support.api import condition
+from tests.support.remote import IDLE, sh
+from tests.support.space import container, status_of, waiting
 from tests.support.waiting import until
-from vknode import Running
 from vknode.pods.resolve.inputs import plain_pod
 from vknode.providers.cluster import ClusterProvider
-from vknode.providers.cluster.inbound import state_of
 from vknode.providers.cluster.outbound import remote_pod
 from vknode.providers.cluster.remote import Remote
-from vknode.testing import Conformance, ControlPlane
 
 pytestmark = pytest.mark.xdist_group("remote")
 
-IDLE = "trap 'exit 0' TERM; sleep 600 & wait"
-
-
-@pytest.fixture(scope="module")
-def remote(control_plane, tmp_path_factory):
-    directory = tmp_path_factory.mktemp("remote")
-    config = {"namespaces": "*", "bubblewrap": str(tool_dir("bubblewrap") / "bwrap")}
-    (directory / "config.json").write_text(json.dumps(config))
-    with ControlPlane(bin_dir=control_plane.bin_dir) as plane:
-        settings = {
-            "kubeconfig": plane.kubeconfig,
-            "provider": "process",
-            "provider_config": directory / "config.json",
-            "state_dir": plane.kubeconfig.with_name("state"),  # its workloads end with it
-            "capacity": "cpu=8",
-            "disable_taint": True,
-            "full_resync_period": "1s",
-            "metrics_addr": "off",
-            "kubelet_port": 0,
-        }
-        agent = AgentProcess(settings, directory / "log")
-        try:
-            plane.api = Api(plane.kubeconfig)
-            plane.api.wait_ready("vknode")
-            yield plane
-        finally:
-            agent.kill()
-
-
-@pytest.fixture
-def there(remote, space, start_agent, api, name):
-    """Lists a kind in the remote namespace, by name, once an agent bursts to it."""
-    quick = dict.fromkeys(("full_resync_period", "ping_interval"), "500ms")
-
-    def restart(**config):
-        config["kubeconfig"] = remote.kubeconfig
-        return start_agent(ClusterProvider, provider_config=config, **quick)
-
-    remote.restart = restart
-    remote.agent, remote.namespace = remote.restart(), f"/api/v1/namespaces/{name}-{name}"
-    api.wait_ready(name)
-
-    def there(kind):
-        found = remote.api.get(f"{remote.namespace}/{kind}")["items"]
-        return {
-            o["metadata"]["name"]: o for o in found if o["metadata"]["name"] != "kube-root-ca.crt"
-        }
-
-    yield there
-    space.clear()
-    until(lambda: not there("pods"), "the remote pods to go")
-
-
-def sh(script, **fields):
-    return [container(command=["sh", "-c", script], **fields)]
-
-
-class TestConformance(Conformance):
-    provider = ClusterProvider
-
-    @pytest.fixture(autouse=True)
-    def _remote(self, remote, name):
-        self.config = {"kubeconfig": remote.kubeconfig, "namespacePrefix": f"{name}-"}
-
 
 def test_a_job_reads_its_objects_sees_an_edit_and_leaves_nothing(
-    space, there, remote, control_plane, api, name
+    space, burst, remote, control_plane, api, name
 ):
     def kubectl(*arguments, **options):
         return control_plane.kubectl("--namespace", name, *arguments, **options)
@@ -115,35 +45,25 @@ def test_a_job_reads_its_objects_sees_an_edit_and_leaves_nothing(
     with pytest.raises(RuntimeError, match="exit code 7"):
         kubectl("exec", "job/job", "--", "sh", "-c", "exit 7")
 
-    remote.api.patch(f"{remote.namespace}/configmaps/c", {"data": {"word": "drift"}})
-    remote.api.delete(f"{remote.namespace}/secrets/s")
+    remote.api.patch(f"{burst.namespace}/configmaps/c", {"data": {"word": "drift"}})
+    remote.api.delete(f"{burst.namespace}/secrets/s")
     until(
-        lambda: there("configmaps")["c"]["data"] == {"word": "one"} and "s" in there("secrets"),
+        lambda: (
+            burst.objects("configmaps")["c"]["data"] == {"word": "one"}
+            and "s" in burst.objects("secrets")
+        ),
         "repairs",
     )
     api.patch(space.path("configmaps", "c"), {"data": {"word": "two"}})
     until(lambda: space.get("jobs", "job")["status"].get("succeeded"), "the Job to complete")
     assert kubectl("logs", "job/job").split() == ["secret", name, "one", "two"]
     kubectl("delete", "job/job")
-    until(lambda: not any(map(there, ("pods", "configmaps", "secrets"))), "everything to go")
-
-
-def test_a_deleted_remote_pod_is_left_to_its_restart_policy(space, there, remote):
-    for policy in ("Always", "Never"):
-        space.run(policy.lower(), containers=sh(IDLE), restartPolicy=policy)
-        space.wait_ready(policy.lower())
-    for pod in there("pods"):
-        remote.api.delete(f"{remote.namespace}/pods/{pod}")
-    assert terminated(space.wait_phase("Failed", "never"))["exitCode"] != 0
-    space.wait(
-        lambda pod: status_of(pod)["restartCount"] == 1 and status_of(pod)["ready"],
-        "a restart",
-        "always",
+    until(
+        lambda: not any(map(burst.objects, ("pods", "configmaps", "secrets"))), "everything to go"
     )
-    assert len(there("pods")) == 1
 
 
-def test_a_new_image_and_label_arrive_and_the_previous_log_comes_back(space, there, control_plane):
+def test_a_new_image_and_label_arrive_and_the_previous_log_comes_back(space, burst, control_plane):
     space.run(containers=sh(f"date +%N; {IDLE}"))
     space.wait_ready()
     logs = ("--namespace", space.name, "logs", "p")
@@ -151,49 +71,97 @@ def test_a_new_image_and_label_arrive_and_the_previous_log_comes_back(space, the
     change = {"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [container(image="new")]}}
     space.api.patch(space.path("pods", "p"), change)
     space.wait(lambda pod: status_of(pod)["restartCount"] == 1, "a restart there")
-    assert [pod["metadata"]["labels"]["a"] for pod in there("pods").values()] == ["b"]
+    assert [pod["metadata"]["labels"]["a"] for pod in burst.objects("pods").values()] == ["b"]
     assert control_plane.kubectl(*logs, "--previous") == first
 
 
-def test_refusals_show_here_and_what_is_not_ours_is_untouched(space, there, remote):
+def test_removed_labels_and_annotations_go_and_those_of_the_remote_stay(space, burst, remote):
+    def keys():
+        metadata = burst.pod()["metadata"]
+        return [{k for k in metadata[f] if not k.startswith("vknode/")} for f in fields]
+
+    def metadata(**entries):
+        return dict.fromkeys(fields, entries)
+
+    fields = ("labels", "annotations")
+    space.run(metadata=metadata(first="1", second="2", kept="3"), containers=sh(IDLE))
+    space.wait_ready()
+    remote.api.patch(burst.pod_path(), {"metadata": metadata(theirs="4")})
+    space.api.patch(space.path("pods", "p"), {"metadata": metadata(first=None)})
+    until(lambda: keys() == [{"second", "kept", "theirs"}] * 2, "the first to go")
+    burst.agent.stop()
+    space.api.patch(space.path("pods", "p"), {"metadata": metadata(second=None)})
+    burst.start()
+    until(lambda: keys() == [{"kept", "theirs"}] * 2, "the second to go")
+
+
+def test_a_variable_from_an_annotation_holds_a_sub_path_and_follows_edits(
+    space, burst, control_plane
+):
+    def annotate(team):
+        space.api.patch(space.path("pods", "p"), {"metadata": {"annotations": {"team": team}}})
+
+    def log():
+        return control_plane.kubectl("--namespace", space.name, "logs", "p")
+
+    team = {"fieldRef": {"fieldPath": "metadata.annotations['team']"}}
+    mounts = [{"name": "v", "mountPath": "/v", "subPathExpr": "$(TEAM)"}]
+    env = [{"name": "TEAM", "valueFrom": team}]
+    space.run(
+        containers=sh(f"echo $TEAM; {IDLE}", env=env, volumeMounts=mounts),
+        volumes=[{"name": "v", "emptyDir": {}}],
+    )
+    assert "TEAM" in waiting(space.wait_reason("CreateContainerConfigError"))["message"]
+    assert not burst.objects("pods")
+    annotate("red")
+    space.wait_ready()
+    assert until(log, "a line") == "red\n"
+
+    annotate("blue")
+    space.api.patch(space.path("pods", "p"), {"spec": {"containers": [container(image="new")]}})
+    space.wait(lambda pod: status_of(pod)["restartCount"] and status_of(pod)["ready"], "a restart")
+    assert until(log, "a line") == "blue\n"
+
+
+def test_refusals_show_here_and_what_is_not_ours_is_untouched(space, burst, remote):
     space.run("large", containers=sh(IDLE, resources={"requests": {"cpu": "99"}}))
     assert "Insufficient cpu" in waiting(space.wait_reason("Unschedulable", "large"))["message"]
-    theirs = remote.api.create(f"{remote.namespace}/configmaps", {"metadata": {"name": "c"}})
+    theirs = remote.api.create(f"{burst.namespace}/configmaps", {"metadata": {"name": "c"}})
     space.create("configmaps", "c", data={"a": "b"})
     space.run("clash", containers=sh(IDLE, envFrom=[{"configMapRef": {"name": "c"}}]))
     assert "not ours" in waiting(space.wait_reason("MirrorFailed", "clash"))["message"]
-    remote.api.create(f"{remote.namespace}/secrets", {"metadata": {"name": "s"}})
+    remote.api.create(f"{burst.namespace}/secrets", {"metadata": {"name": "s"}})
     space.run("peek", containers=sh(IDLE, envFrom=[{"secretRef": {"name": "s", "optional": True}}]))
     assert "not ours" in waiting(space.wait_reason("RemoteRefused", "peek"))["message"]
     space.delete("clash")
     space.wait_gone("clash")
     remote.api.patch(
-        remote.namespace,
+        burst.namespace,
         {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "baseline"}}},
     )
     space.run("host", containers=sh(IDLE), hostPID=True)
     assert "PodSecurity" in waiting(space.wait_reason("RemoteRefused", "host"))["message"]
-    assert there("configmaps")["c"] == {"metadata": theirs["metadata"]}
+    assert burst.objects("configmaps")["c"] == {"metadata": theirs["metadata"]}
 
 
 def test_the_way_home_and_the_remote_address_are_passed_on_if_asked_for(
-    space, there, remote, control_plane
+    space, burst, remote, control_plane
 ):
     space.run("plain", containers=sh(IDLE))
     assert "podIP" not in space.wait_ready("plain")["status"]
-    remote.agent.stop()
-    remote.restart(apiServer="https://home.invalid:6443", reportPodIPs=True)
+    burst.agent.stop()
+    burst.start(apiServer="https://home.invalid:6443", reportPodIPs=True)
     space.run(containers=sh(f"echo $KUBERNETES_SERVICE_HOST $KUBERNETES_SERVICE_PORT; {IDLE}"))
     assert space.wait_ready()["status"]["podIP"] == "127.0.0.1"
     logs = until(lambda: control_plane.kubectl("--namespace", space.name, "logs", "p"), "a line")
     assert logs == "home.invalid 6443\n"
 
 
-def test_a_remote_namespace_of_others_is_not_used(space, there, remote):
-    remote.api.create("/api/v1/namespaces", {"metadata": {"name": remote.namespace.split("/")[-1]}})
+def test_a_remote_namespace_of_others_is_not_used(space, burst, remote):
+    remote.api.create("/api/v1/namespaces", {"metadata": {"name": burst.namespace.split("/")[-1]}})
     space.run(containers=sh(IDLE))
     assert "namespacePrefix" in waiting(space.wait_reason("RemoteRefused"))["message"]
-    assert not there("pods")
+    assert not burst.objects("pods")
 
 
 def test_a_cluster_cannot_burst_to_itself(start_agent, control_plane, api, name):
@@ -203,39 +171,27 @@ def test_a_cluster_cannot_burst_to_itself(start_agent, control_plane, api, name)
     assert condition(api.node(name))["status"] == "False"
 
 
-def test_capacity_is_what_others_leave_free(space, there, remote, api, name):
-    def cpu():
-        return api.node(name)["status"]["allocatable"]["cpu"]
-
-    space.run(containers=sh(IDLE, resources={"requests": {"cpu": "1"}}))
-    space.wait_ready()
-    other = Space(remote.api, name)
-    other.run(nodeName="vknode", containers=sh(IDLE, resources={"requests": {"cpu": "2500m"}}))
-    until(lambda: cpu() == "5500m", "less capacity")
-    other.clear()
-    until(lambda: cpu() == "8", "all of it")
-
-
-def test_an_outage_there_and_a_restart_here_lose_nothing(space, there, remote, api, name):
+def test_an_outage_there_and_a_restart_here_lose_nothing(space, burst, remote, api, name):
     space.create("secrets", "s", stringData={"KEY": "old"})
     space.run(containers=sh(IDLE, envFrom=[{"secretRef": {"name": "s"}}]), restartPolicy="Never")
-    before, copy = space.wait_ready(), there("secrets")["s"]
+    before, copy = space.wait_ready(), burst.objects("secrets")["s"]
     remote.stop_api_server()
     try:
         api.wait_ready(name, "False")
-        remote.agent.stop()
+        burst.agent.stop()
         renewed = api.lease(name)["spec"]["renewTime"]
-        remote.restart()
+        burst.start()
         api.patch(space.path("secrets", "s"), {"stringData": {"KEY": "new"}})
         space.run("later", containers=sh(IDLE))
         until(lambda: api.lease(name)["spec"]["renewTime"] != renewed, "the lease to go on")
     finally:
         remote.start_api_server()
-        remote.api = Api(remote.kubeconfig)
     api.wait_ready(name)
     space.wait_ready("later", timeout=90)
-    until(lambda: base64.b64decode(there("secrets")["s"]["data"]["KEY"]) == b"new", "the edit")
-    assert there("secrets")["s"]["metadata"]["uid"] == copy["metadata"]["uid"]
+    until(
+        lambda: base64.b64decode(burst.objects("secrets")["s"]["data"]["KEY"]) == b"new", "the edit"
+    )
+    assert burst.objects("secrets")["s"]["metadata"]["uid"] == copy["metadata"]["uid"]
     assert status_of(space.wait_ready()) == status_of(before)
 
 
@@ -249,29 +205,25 @@ def test_placement_stays_here_and_pull_secrets_go_along():
     assert [(copy.namespace, copy.name) for copy in copies] == [("there", "pull")]
 
 
-def test_a_pod_on_a_dead_remote_node_is_unready_and_then_pre_empted():
-    running = {"running": {"startedAt": "2030-01-01T00:00:00Z"}}
-    conditions = {"Ready": "False", "ContainersReady": "True", "DisruptionTarget": "True"}
-    pod = {
-        "metadata": {"namespace": "n", "name": "p", "deletionTimestamp": "2030-01-01T01:00:00Z"},
-        "status": {
-            "phase": "Running",
-            "conditions": [{"type": kind, "status": status} for kind, status in conditions.items()],
-            "containerStatuses": [
-                {"name": "c", "ready": True, "restartCount": 0, "state": running}
-            ],
-        },
-    }
-    early, late = (
-        state_of(pod, datetime(2030, 1, 1, hour, tzinfo=UTC), deleted_by=None, with_addresses=False)
-        for hour in (0, 2)
-    )
-    assert (type(early), early.containers["c"].ready, late.preempted) == (Running, False, True)
+def test_fields_that_differ_on_the_remote_pod_are_written_out():
+    paths = [
+        "metadata.name",
+        "metadata.labels['vknode/owner']",
+        "metadata.labels['a']",
+        "status.podIP",
+    ]
+    env = [{"name": path, "valueFrom": {"fieldRef": {"fieldPath": path}}} for path in paths]
+    metadata = {"namespace": "ns", "name": "p", "uid": "u"}
+    pod = plain_pod({"metadata": metadata, "spec": {"containers": [container(env=env)]}})
+    sent, _ = remote_pod(pod, "key", "there", ("vknode/owner", "us"), {})
+    values = [variable.get("value") for variable in sent["spec"]["containers"][0]["env"]]
+    assert values == ["p", "", None, None]
 
 
 async def test_a_late_watch_event_does_not_bring_back_a_removed_pod():
-    context = SimpleNamespace(owner="o", node_names=["n"], changed=lambda key: None)
-    remote = Remote(SimpleNamespace(requests=None, watches=None), context)
+    hints = dict.fromkeys(("changed", "node_changed"), lambda _: None)
+    context = SimpleNamespace(owner="o", node_names=["n"], log=None, **hints)
+    remote = Remote(SimpleNamespace(requests=None, watches=None), context, "")
     metadata = {"namespace": "ns", "name": "key", "labels": dict([remote.label])}
     ended = {"metadata": metadata, "status": {"phase": "Failed"}}
     remote._pod_changed("ns/key", ended)

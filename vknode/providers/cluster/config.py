@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field, HttpUrl, model_validator
 from pydantic.alias_generators import to_camel
 
-from vknode.errors import ConfigError
+from vknode import ConfigError
 from vknode.kube.kubeconfig import Target, find_target
 
 

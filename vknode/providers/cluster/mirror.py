@@ -13,9 +13,9 @@ from urllib.parse import quote
 
 import anyio
 
+from vknode import RetryLater
 from vknode.concurrency.broadcast import Changes, Notifier
 from vknode.concurrency.controller import Controller, Outcome, Result
-from vknode.contract.state import RetryLater
 from vknode.kube.connection import Connection
 from vknode.kube.errors import ApiError, Conflict, Invalid
 from vknode.kube.informer import Informer

@@ -1,24 +1,32 @@
 """A pod as it should be in the remote cluster, and the copies that it needs there. No I/O."""
 
 import hashlib
-import json
+import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
-from vknode.contract.pod import Container, Pod, containers_of
-from vknode.kube.objects import Object, annotations_of, uid_of
+from vknode import Container, Pod
+from vknode.contract.pod import containers_of
+from vknode.kube.objects import Object, uid_of
 from vknode.providers.cluster.kinds import CONFIG_MAP, SECRET, Data, Kind
 from vknode.providers.cluster.mirror import Copy
+from vknode.providers.cluster.records import (
+    COPIED_FIELDS,
+    FINALIZER,
+    copied_keys,
+    records_for,
+    sent_images,
+)
 
-_IMAGES = "vknode/images"
 _LOCAL_FIELDS = (
     *("nodeName", "nodeSelector", "affinity", "topologySpreadConstraints", "schedulerName"),
     *("priority", "priorityClassName", "preemptionPolicy", "overhead", "schedulingGates"),
     *("serviceAccount", "serviceAccountName", "readinessGates", "activeDeadlineSeconds"),
     *("ephemeralContainers", "subdomain", "tolerations"),
 )
-_REMOTE_FIELD_PATHS = ("status.podIP", "status.podIPs", "status.hostIP", "status.hostIPs")
+# The remote pod's addresses, and the labels and annotations that are copied to it unchanged.
+_REMOTE_FIELD_PATH = re.compile(r"status\.(pod|host)IPs?|metadata\.\w+\['(?!vknode/).*'\]")
 # Every cluster publishes its own kube-root-ca.crt, so the copy needs another name.
 _RENAMED = {"kube-root-ca.crt": "vknode-root-ca.crt"}
 
@@ -47,23 +55,19 @@ def remote_pod(
         data = contents[kind].get(holder[field])
         holder[field] = _RENAMED.get(holder[field], holder[field])
         copies[Copy(kind, namespace, holder[field])] = data
-    images = {container["name"]: container["image"] for container in containers_of(pod.manifest)}
-    ours = {"vknode/source": f"{pod.namespace}/{pod.name}", _IMAGES: json.dumps(images)}
-    annotations = metadata.get("annotations", {}) | ours
-    labels = metadata.get("labels", {}) | dict([label])
-    remote = {"name": key, "namespace": namespace, "labels": labels, "annotations": annotations}
+    remote = {
+        "name": key,
+        "namespace": namespace,
+        "labels": metadata.get("labels", {}) | dict([label]),
+        "annotations": metadata.get("annotations", {}) | records_for(pod.manifest),
+        "finalizers": [FINALIZER],
+    }
     return {"metadata": remote, "spec": spec}, copies
 
 
 def patch_for(current: Object, desired: Object) -> Object | None:
-    """Images are compared with those that we sent, since admission may have rewritten them."""
-    metadata, spec, sent = {}, {}, json.loads(annotations_of(current).get(_IMAGES, "{}"))
-    for field in ("labels", "annotations"):
-        if (
-            changed := desired["metadata"][field].items()
-            - current["metadata"].get(field, {}).items()
-        ):
-            metadata[field] = dict(changed)
+    """What the remote has added to the pod or rewritten in its spec is left as it is."""
+    metadata, spec, sent = _metadata_patch(current, desired), {}, sent_images(current)
     for field in ("initContainers", "containers"):
         images = (
             (container["name"], container["image"]) for container in desired["spec"].get(field, ())
@@ -79,6 +83,22 @@ def copies_used_by(remote: Object) -> set[Copy]:
     return {
         Copy(kind, namespace, holder[field]) for kind, holder, field in _references(remote["spec"])
     }
+
+
+def _metadata_patch(current: Object, desired: Object) -> Object:
+    has, wants = current["metadata"], desired["metadata"]
+    patch: Object = {}
+    for field in COPIED_FIELDS:
+        present = has.get(field, {})
+        removed = (copied_keys(current, field) & present.keys()) - wants[field].keys()
+        if changes := dict(wants[field].items() - present.items()) | dict.fromkeys(removed):
+            patch[field] = changes
+    missing = [
+        name for name in wants.get("finalizers", ()) if name not in has.get("finalizers", ())
+    ]
+    if missing and "deletionTimestamp" not in has:  # from then on, none may be added
+        patch["finalizers"] = missing
+    return patch
 
 
 def _project_from_secret(source: Object, pod: Pod, volume: str, secret: str) -> dict[str, bytes]:
@@ -100,7 +120,7 @@ def _environment(container: Container, variables: Mapping[str, str]) -> list[Obj
     env = [{"name": name, "value": value} for name, value in variables.items()]
     for variable in deepcopy(container.manifest.get("env", ())):
         path = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
-        if path and path not in _REMOTE_FIELD_PATHS:
+        if path and not _REMOTE_FIELD_PATH.fullmatch(path):
             variable = {
                 "name": variable["name"],
                 "value": container.env[variable["name"]].replace("$", "$$"),

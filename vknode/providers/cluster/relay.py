@@ -8,7 +8,7 @@ from datetime import datetime
 import anyio
 from aiohttp import ClientWebSocketResponse, WSMsgType
 
-from vknode.contract.access import LogChunk, LogOptions, Streams
+from vknode import LogChunk, LogOptions, Streams
 from vknode.kube.client import Client
 from vknode.values import timestamp
 
