@@ -1,6 +1,7 @@
 """Making keys and certificates, and handing them to `ssl`."""
 
 import os
+import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -80,6 +81,12 @@ def request(name: str, group: str, addresses: Sequence[str]) -> tuple[bytes, byt
     builder = x509.CertificateSigningRequestBuilder().subject_name(_subject(name[:64], [group]))
     signed = builder.add_extension(_alternatives(addresses), False).sign(key, hashes.SHA256())
     return _pem(key), signed.public_bytes(serialization.Encoding.PEM)
+
+
+def trust(context: ssl.SSLContext, pem: bytes) -> None:
+    """Trust each certificate in `pem`, self-signed or not, as Kubernetes does."""
+    context.load_verify_locations(cadata=pem.decode("ascii", "ignore"))
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from vknode.kube import credentials
 from vknode.kube.connection import connect
 from vknode.kube.errors import ApiError
 from vknode.kube.kubeconfig import Target, find_target
+from vknode.kube.proxies import proxy_for
 
 pytestmark = pytest.mark.real_time
 
@@ -117,10 +118,13 @@ async def test_a_plugin_that_hangs_is_killed(connect_as, tmp_path, monkeypatch):
 
 def test_the_proxy_is_chosen_as_kubectl_would(monkeypatch):
     def proxy(server, **cluster):
-        return credentials.proxy_for(Target("c", {"server": server, **cluster}, {}))
+        return proxy_for(Target("c", {"server": server, **cluster}, {}))
 
-    monkeypatch.setenv("https_proxy", "http://127.0.0.1:1")
-    monkeypatch.setenv("no_proxy", "inside.invalid")
+    monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:1")
+    monkeypatch.setenv("NO_PROXY", "inside.invalid, *.Below.invalid,fd00::/8")
+    assert proxy("https://a.inside.invalid") is proxy("https://a.below.invalid") is None
+    assert proxy("https://[fd00::1]:6443") is None
+    assert proxy("https://below.invalid") == proxy("https://notinside.invalid") is not None
     assert proxy("https://outside.invalid") == "http://127.0.0.1:1"
     assert proxy("https://inside.invalid") is proxy("https://127.0.0.1") is None
     assert proxy("https://inside.invalid", **{"proxy-url": "http://own"}) == "http://own"

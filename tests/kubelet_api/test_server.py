@@ -13,6 +13,7 @@ from cryptography import x509
 
 from tests.support.api import audit
 from tests.support.kubelet import Kubelet, samples
+from tests.support.relays import intermediate
 from tests.support.space import container
 from tests.support.waiting import until
 from vknode import ConfigError, MockProvider, connections, pki
@@ -83,6 +84,21 @@ def test_a_certificate_from_another_ca_is_no_identity(serve, kubelet, tmp_path):
     (tmp_path / "ca").write_bytes(pki.issue("other").certificate_pem)
     with pytest.raises((ssl.SSLError, ConnectionError)):
         kubelet(serve(client_ca_file=tmp_path / "ca")).get("/healthz")
+
+
+def test_a_client_ca_need_not_be_self_signed(serve, tmp_path):
+    def pods_for(issuer):
+        client, pair = Kubelet(port), pki.issue("admin", issuer=issuer, groups=["system:masters"])
+        with pki.as_file(pair.certificate_pem) as certificate, pki.as_file(pair.key_pem) as key:
+            client.tls.load_cert_chain(certificate, key)
+        return client.get("/pods")
+
+    trusted = intermediate(root := pki.issue("root"))
+    (tmp_path / "ca").write_bytes(trusted.certificate_pem)
+    port = serve(client_ca_file=tmp_path / "ca")
+    assert pods_for(trusted)[0] == 200
+    with pytest.raises((ssl.SSLError, ConnectionError)):
+        pods_for(root)
 
 
 def test_pods_and_usage_are_served_without_secrets(serve, kubelet, space, name):

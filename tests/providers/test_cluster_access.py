@@ -107,9 +107,11 @@ def test_port_forward_names_its_permission_and_then_carries_data(
     script = f"seq 50000 > file; {SERVE.format(port=port)} & {IDLE}"
     space.run(containers=sh(script, readinessProbe=probe))
     space.wait_ready()
-    with port_forward(control_plane, space, port) as (kubectl, local):
-        with socket.create_connection(("127.0.0.1", local)):
-            assert b"pods/portforward there" in kubectl.communicate(timeout=30)[1]
+    with (
+        port_forward(control_plane, space, port) as (kubectl, local),
+        socket.create_connection(("127.0.0.1", local)),
+    ):
+        assert b"pods/portforward there" in kubectl.communicate(timeout=30)[1]
 
     burst.grant(rule("get create", "pods/portforward"))
     text = "".join(f"{n}\n" for n in range(1, 50001))

@@ -164,7 +164,14 @@ def test_a_file_means_what_was_typed_however_it_was_saved(tmp_path, encoding):
     )
 
 
-def test_empty_files_and_json_with_tabs(tmp_path):
+def aliases(form, end):
+    """A small file in which each line is nine times the one before."""
+    lines = (f"a{n}: &a{n} {form.format(', '.join([f'*a{n - 1}'] * 9))}" for n in range(1, 11))
+    return "\n".join(["a0: &a0 {x: y}", *lines, end])
+
+
+def test_empty_files_and_tabs(tmp_path):
+    assert from_file(tmp_path, "node-name:\ta\t\n").node_name == "a"
     assert from_file(tmp_path, "") == from_file(tmp_path, "# nothing\n") == Settings()
     assert from_file(tmp_path, '{\n\t"node-name": "a"\n}', "config.json").node_name == "a"
 
@@ -176,8 +183,17 @@ def test_empty_files_and_json_with_tabs(tmp_path):
         ("node-name: a\nnode_name: b", "given twice"),
         ("node-nmae: a", "--node-nmae: there is no such setting"),
         ("- a", "must hold keys and values"),
-        ("a: [", "line 1"),
+        ("a: [", "line 2"),
         pytest.param("#" * 2_000_000, "larger than 1 MiB", id="huge"),
+        pytest.param("a: " + "[" * 500_000, "maximum .* depth", id="deep"),
+        pytest.param(aliases("[{}]", "node-name: *a10"), "aliases expand", id="aliases"),
+        pytest.param(aliases("{{<<: [{}]}}", "<<: *a10"), "aliases expand", id="merges"),
+        pytest.param("node-name: &a [*a]", "aliases expand", id="cycle"),
+        pytest.param(
+            f"node-name: [&a {'x' * 500_000}, {'*a, ' * 100_000}]",
+            r"^--node-name .{,200}$",
+            id="wide",
+        ),
     ],
 )
 def test_a_bad_file_names_the_cause(tmp_path, content, cause):

@@ -4,7 +4,6 @@ import random
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
-from typing import Any
 
 import aiohttp
 import anyio
@@ -17,6 +16,7 @@ from vknode.errors import explain
 from vknode.kube.credentials import Credentials
 from vknode.kube.errors import ApiError, NotFound, WatchBroken, error_from_response
 from vknode.kube.objects import Object
+from vknode.kube.pool import Pool
 from vknode.telemetry.metrics import API_REQUESTS
 
 _USER_AGENT = f"vknode/{version('vknode')}"
@@ -45,7 +45,7 @@ class Client:
         self._slots = anyio.Semaphore(max_in_flight, fast_acquire=True)
         self._max_in_flight = max_in_flight
         self._deadline = deadline
-        self._pool: Any = None
+        self._pool: Pool | None = None
         self._streams: set[aiohttp.ClientResponse] = set()
         self.on_timeout: Callable[[], None] = self.reconnect
 
@@ -85,7 +85,7 @@ class Client:
 
     def server_ca(self) -> bytes:
         """The CA that we trust for the server, or nothing if that is left to the system."""
-        return self._credentials.value.ca
+        return self._credentials.value.tls.ca
 
     @asynccontextmanager
     async def watch(
@@ -116,16 +116,15 @@ class Client:
     async def websocket(
         self, path: str, query: Sequence[tuple[str, str]], protocols: Sequence[str]
     ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-        credentials = self._credentials.value
         try:
+            pool = self._current_pool()
             with anyio.fail_after(self._deadline):
-                socket = await self._current_pool().pool_manager.ws_connect(
+                socket = await pool.pool_manager.ws_connect(
                     self._server + path,
                     params=query,
                     protocols=protocols,
-                    headers=credentials.headers,
-                    proxy=credentials.configuration.proxy,
-                    server_hostname=credentials.configuration.tls_server_name,
+                    headers=self._credentials.value.headers,
+                    proxy=pool.proxy,
                 )
         except (aiohttp.ClientError, OSError) as error:
             cause = f"HTTP {code}" if (code := getattr(error, "status", 0)) else explain(error)
@@ -220,13 +219,13 @@ class Client:
         API_REQUESTS.labels(verb, response.status).inc()
         return response, content
 
-    def _current_pool(self) -> Any:
+    def _current_pool(self) -> Pool:
         if self._pool is None:
-            self._pool = self._credentials.value.new_pool()
+            self._pool = Pool(self._credentials.value.tls, self._credentials.value.proxy)
         return self._pool
 
 
-async def _close(pool: Any, delay: float) -> None:
+async def _close(pool: Pool, delay: float) -> None:
     try:
         await anyio.sleep(delay)
     finally:

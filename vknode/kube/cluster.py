@@ -11,10 +11,10 @@ import anyio
 
 from vknode.concurrency.backoff import Backoff
 from vknode.kube.client import Client
-from vknode.kube.credentials import proxy_for
 from vknode.kube.errors import ApiError
 from vknode.kube.kubeconfig import Target
 from vknode.kube.objects import uid_of
+from vknode.kube.proxies import proxy_for
 from vknode.telemetry.failures import FailureLog
 
 LOOPBACK_HINT = "logs and exec work only if the API server is on this host: else set --node-ip"

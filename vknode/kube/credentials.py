@@ -5,96 +5,84 @@ import json
 import math
 import os
 import subprocess
-import urllib.request
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
 
 import anyio
 from kubernetes_asyncio.client import Configuration
-from kubernetes_asyncio.client.rest import RESTClientObject
 from kubernetes_asyncio.config import load_kube_config_from_dict
 
-from vknode import pki
 from vknode.kube.kubeconfig import Target
 from vknode.kube.objects import Object
+from vknode.kube.pool import TlsConfig
+from vknode.kube.proxies import proxy_for
 
 _REREAD_FILES = 60
 _PLUGIN_TIMEOUT = 60
+_CLUSTER_INFO = (
+    "server",
+    "tls-server-name",
+    "insecure-skip-tls-verify",
+    "proxy-url",
+    "disable-compression",
+)
 
 
 @dataclass(frozen=True)
 class Credentials:
     headers: dict[str, str] = field(repr=False)
-    ca: bytes = field(repr=False)
-    certificate: bytes = field(repr=False)
-    key: bytes = field(repr=False)
-    configuration: Any = field(repr=False, compare=False)
+    tls: TlsConfig
+    """When this changes, existing connections must be replaced."""
+    proxy: str | None = field(repr=False)
     fresh_for: float = field(compare=False)
-
-    @property
-    def tls(self) -> tuple[bytes, ...]:
-        """When this changes, existing connections must be replaced."""
-        return self.ca, self.certificate, self.key
-
-    def new_pool(self) -> Any:
-        with pki.as_file(self.key) as path:
-            self.configuration.key_file = path if self.key else None
-            return RESTClientObject(self.configuration, maxsize=0)
 
 
 async def load_credentials(target: Target) -> Credentials:
     user, fresh_for = await _current_user(target)
-    # The library would write an inline key to a temporary file, which a crash leaves behind.
-    inline = base64.b64decode(user.pop("client-key-data", ""))
+    tls = TlsConfig(
+        ca=_pem(target.cluster, "certificate-authority"),
+        certificate=_pem(user, "client-certificate"),
+        key=_pem(user, "client-key"),
+        server_name=target.cluster.get("tls-server-name"),
+        insecure=target.cluster.get("insecure-skip-tls-verify") is True,
+    )
+    tls.context()  # so that a half-written certificate never replaces a good one
+    return Credentials(await _headers(target, user), tls, proxy_for(target), fresh_for)
+
+
+async def _headers(target: Target, user: Object) -> dict[str, str]:
+    # The library gets no keys: it writes them to temporary files, which a crash leaves behind.
+    user = {key: user[key] for key in ("token", "username", "password") if user.get(key)}
     configuration = Configuration()
     await load_kube_config_from_dict(
         {
             "current-context": "",
             "contexts": [{"name": "", "context": {"cluster": "cluster", "user": "user"}}],
-            "clusters": [{"name": "cluster", "cluster": target.cluster}],
+            "clusters": [{"name": "cluster", "cluster": {"server": target.server}}],
             "users": [{"name": "user", "user": user}],
         },
         client_configuration=configuration,
     )
-    # Left to aiohttp, the proxy is looked up in a thread for every request.
-    configuration.trust_env = False
-    configuration.proxy = proxy_for(target)
-    # Go accepts the CAs of older clusters, which Python 3.13 would not.
-    configuration.disable_strict_ssl_verification = True
     token = configuration.api_key.get("BearerToken")
-    return Credentials(
-        headers={"Authorization": token} if token else {},
-        ca=_content(configuration.ssl_ca_cert),
-        certificate=_content(configuration.cert_file),
-        key=inline or _content(configuration.key_file),
-        configuration=configuration,
-        fresh_for=fresh_for,
-    )
+    return {"Authorization": token} if token else {}
 
 
-def proxy_for(target: Target) -> str | None:
-    if proxy := target.cluster.get("proxy-url"):
-        return str(proxy)
-    if target.on_loopback or urllib.request.proxy_bypass(target.host):
-        return None
-    return urllib.request.getproxies().get(urlsplit(target.server).scheme)
-
-
-def _content(path: str | None) -> bytes:
-    return Path(path).read_bytes() if path else b""
+def _pem(entry: Object, key: str) -> bytes:
+    """The value of `KEY-data`, else the content of the file `KEY`."""
+    if inline := entry.get(f"{key}-data"):
+        return base64.b64decode(inline)
+    return Path(entry[key]).read_bytes() if key in entry else b""
 
 
 async def _current_user(target: Target) -> tuple[Object, float]:
     """The user entry with everything that can expire replaced by its present value."""
     user = dict(target.user)
-    if path := user.pop("tokenFile", None):
-        user["token"] = _content(path).decode("utf-8-sig")
+    if "tokenFile" in user:
+        user["token"] = _token_from_file(user)
     # Refreshing an OIDC token would use up the refresh token that kubectl has stored.
     if provider := user.pop("auth-provider", None):
-        user["token"] = provider.get("config", {}).get("id-token", "")
+        user["token"] = (provider.get("config") or {}).get("id-token") or ""
     if "token" in user:
         user["token"] = str(user["token"]).strip()
     plugin = user.pop("exec", None)
@@ -102,22 +90,44 @@ async def _current_user(target: Target) -> tuple[Object, float]:
         return user, _REREAD_FILES
 
     status = await _run_plugin(plugin, target.cluster)
-    user["token"] = status.get("token", "")
-    if "clientCertificateData" in status:
-        user["client-certificate-data"] = base64.b64encode(status["clientCertificateData"].encode())
-        user["client-key-data"] = base64.b64encode(status["clientKeyData"].encode())
+    user["token"] = status.get("token")
+    for key, given in ("certificate", "clientCertificateData"), ("key", "clientKeyData"):
+        user[f"client-{key}-data"] = base64.b64encode((status.get(given) or "").encode())
     if not (expiry := status.get("expirationTimestamp")):
         return user, math.inf
     return user, 0.8 * (datetime.fromisoformat(expiry) - datetime.now(UTC)).total_seconds()
+
+
+def _token_from_file(user: Object) -> str:
+    """As in kubectl, `token` is used while the file is missing or empty."""
+    try:
+        if token := Path(user["tokenFile"]).read_text("utf-8-sig").strip():
+            return token
+        raise OSError(f"the tokenFile {user['tokenFile']} is empty")
+    except OSError:
+        if "token" not in user:
+            raise
+        return str(user["token"])
+
+
+def _cluster_info(cluster: Object) -> Object:
+    """What a plugin with `provideClusterInfo` is told."""
+    info = {key: value for key, value in cluster.items() if key in _CLUSTER_INFO}
+    if ca := _pem(cluster, "certificate-authority"):
+        info["certificate-authority-data"] = base64.b64encode(ca).decode()
+    for extension in cluster.get("extensions", ()):
+        if extension.get("name") == "client.authentication.k8s.io/exec":
+            info["config"] = extension.get("extension")
+    return info
 
 
 async def _run_plugin(plugin: Object, cluster: Object) -> Object:
     """Run a credential plugin. The library's own runner would leave one that hangs alive."""
     spec: Object = {"interactive": False}
     if plugin.get("provideClusterInfo"):
-        spec["cluster"] = {key: value for key, value in cluster.items() if key != "extensions"}
+        spec["cluster"] = _cluster_info(cluster)
     request = {"apiVersion": plugin.get("apiVersion"), "kind": "ExecCredential", "spec": spec}
-    variables = {variable["name"]: variable["value"] for variable in plugin.get("env") or ()}
+    variables = {entry["name"]: str(entry.get("value") or "") for entry in plugin.get("env") or ()}
     try:
         with anyio.fail_after(_PLUGIN_TIMEOUT):
             done = await anyio.run_process(

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import cache
 from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -10,10 +11,13 @@ import yaml
 
 from vknode.errors import ConfigError
 from vknode.kube.objects import Object
+from vknode.yaml_loader import Loader
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _IN_CLUSTER = "in-cluster"
 _PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+_TLS_KEYS = ("certificate-authority", "insecure-skip-tls-verify", "client-certificate")
+_SIZE_LIMIT = 64 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -74,43 +78,57 @@ def _from_files(paths: list[Path], context: str | None) -> Target:
     entries: dict[str, dict[str, Object]] = {"context": {}, "cluster": {}, "user": {}}
     for path in paths:
         try:
-            content = yaml.safe_load(path.read_bytes()) or {}
+            data = _read(path) if path.is_file() else _read_once(path)
+            content = next(yaml.load_all(data, Loader), None) or {}
             context = context or content.get("current-context")
             for kind, named in entries.items():
-                for entry in content.get(f"{kind}s") or ():
-                    named.setdefault(
-                        str(entry["name"]), _with_absolute_paths(entry.get(kind) or {}, path)
-                    )
+                for entry in filter(None, content.get(f"{kind}s") or ()):
+                    values = _with_absolute_paths(entry.get(kind) or {}, path)
+                    named.setdefault(str(entry.get("name") or ""), values)
         except OSError as error:
             raise ConfigError(f"--kubeconfig {path}: {error.strerror}") from error
-        except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        except (yaml.YAMLError, AttributeError, RecursionError, TypeError, ValueError) as error:
             # The parser's own message would quote the line, which may hold a credential.
             mark = getattr(error, "problem_mark", None)
             where = f" (line {mark.line + 1})" if mark else ""
             raise ConfigError(f"--kubeconfig {path}: not a valid kubeconfig{where}") from None
 
     def entry_of(kind: str, name: object) -> Object:
-        if str(name) not in entries[kind]:
+        if (key := str(name or "")) not in entries[kind]:
             problem = f"has no {kind} {name!r}" if name else f"selects no {kind}"
             raise ConfigError(
                 f"--context: {os.pathsep.join(map(str, paths))} {problem};"
                 f" its {kind}s are: {', '.join(entries[kind]) or 'none'}"
             )
-        return entries[kind][str(name)]
+        return entries[kind][key]
 
     chosen = entry_of("context", context)
     cluster = entry_of("cluster", chosen.get("cluster"))
-    user = entry_of("user", chosen["user"]) if chosen.get("user") else {}
-    if not (server := cluster.get("server")):
+    user = entries["user"].get(str(chosen.get("user", "")), {})
+    if not isinstance(server := cluster.get("server"), str):
         raise ConfigError(f"--context {context!r}: its cluster has no server")
-    if any(key == "as" or key.startswith("as-") for key in user):
+    if any(str(key).partition("-")[0] == "as" for key in user):
         raise ConfigError(
             f"--context {context!r}: impersonation (`as`) is not supported;"
             " use that identity's own credentials"
         )
     if "://" not in server:
-        cluster["server"] = f"https://{server}"
-    return Target(str(context), cluster, user, chosen.get("namespace", "default"))
+        secure = any(str(key).startswith(_TLS_KEYS) for key in cluster | user)
+        cluster["server"] = f"{'https' if secure else 'http'}://{server}"
+    if cluster["server"].lower().startswith("http://"):
+        user = {}  # as in kubectl, credentials are never sent without TLS
+    return Target(str(context or ""), cluster, user, chosen.get("namespace", "default"))
+
+
+def _read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        if len(data := file.read(_SIZE_LIMIT + 1)) > _SIZE_LIMIT:
+            raise OSError(0, "larger than 64 MiB")
+    return data
+
+
+_read_once = cache(_read)
+"""For a pipe, such as `<(command)`, which is empty when it is read again."""
 
 
 def _with_absolute_paths(entry: Object, kubeconfig: Path) -> Object:

@@ -36,7 +36,7 @@ class TlsOptions:
             raise ConfigError(f"{flags}: not a certificate with its key: {error}") from error
         try:
             if self.client_ca_file:
-                _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.client_ca_file.read_bytes())
+                pki.trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.client_ca_file.read_bytes())
         except (OSError, ValueError) as error:
             raise ConfigError(f"--client-ca-file {self.client_ca_file}: {error}") from error
 
@@ -109,9 +109,5 @@ def _context(pair: tuple[bytes, bytes], ca: bytes) -> ssl.SSLContext:
     with pki.as_file(pair[0]) as certificate, pki.as_file(pair[1]) as key:
         context.load_cert_chain(certificate, key, password="")
     if ca:
-        _trust(context, ca)
+        pki.trust(context, ca)
     return context
-
-
-def _trust(context: ssl.SSLContext, ca: bytes) -> None:
-    context.load_verify_locations(cadata=ca.decode("ascii", "ignore"))

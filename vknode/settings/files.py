@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import reprlib
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -11,20 +12,23 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from vknode.errors import ConfigError
+from vknode.yaml_loader import Loader
 
 _SIZE_LIMIT = 1024 * 1024
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxother, _BRIEF.maxlevel = 100, 100, 2
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(Loader):
     """Leaves scalars as they were typed, for a model to convert: the label `1.10` is not 1.1."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        _without_repeats([(str(key.value), None) for key, _ in node.value])
+        keys = (key for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        _without_repeats([(key.value, None) for key in keys])
         return super().construct_mapping(node, deep)
 
 
-for _kind in ("bool", "int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+_Loader.keep_as_typed("bool", "int", "float")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -41,7 +45,7 @@ def read_mapping(path: Path, flag: str) -> dict[str, Any]:
             data = file.read(_SIZE_LIMIT + 1)
         if len(data) > _SIZE_LIMIT:
             raise ValueError("larger than 1 MiB")
-        if path.suffix.lower() == ".json" and data.strip():  # YAML forbids JSON's tabs
+        if path.suffix.lower() == ".json" and data.strip():  # YAML lacks some of JSON's escapes
             content = json.loads(data, object_pairs_hook=_without_repeats)
         else:
             content = yaml.load(data, _Loader)
@@ -61,7 +65,8 @@ def config_error(
     lines, keys = [], [field.alias or key for key, field in model.model_fields.items()]
     for problem in error.errors():
         location, rule = problem["loc"], problem["msg"].removeprefix("Value error, ")
-        value = f" {problem['input']!r:.100}" if location and problem["input"] is not None else ""
+        given = problem["input"]
+        value = f" {_BRIEF.repr(given):.100}" if location and given is not None else ""
         if problem["type"] == "missing":
             value, rule = "", "it is required"
         elif problem["type"] == "extra_forbidden":
