@@ -138,13 +138,11 @@ def provider_spec(provider: type[BaseProvider] | None, settings: Settings) -> Pr
         raise ConfigError(
             f"--nodes {count}: provider {provider_name(cls)} is a single node; leave it out"
         )
-    config = provider_config(cls, settings.provider_config)
-    if hasattr(config, "_cluster_domain"):  # for a runtime that names a sandbox as it opens it
-        config._cluster_domain = settings.cluster_domain
     return ProviderSpec(
         cls=cls,
         name=provider_name(cls),
-        config=config,
+        config=provider_config(cls, settings.provider_config),
         node_names=tuple(f"{name}-{n}" for n in range(count)) if count else (name,),
         state_dir=settings.state_dir or Path(states, "vknode", settings.node_name).expanduser(),
+        cluster_domain=settings.cluster_domain,
     )

@@ -68,6 +68,7 @@ class ProviderSpec:
     config: BaseModel
     node_names: tuple[str, ...]
     state_dir: Path
+    cluster_domain: str = "cluster.local"
 
     def state_directory(self, owner: str) -> StateDirectory:
         node = self.node_names[0]
@@ -249,6 +250,7 @@ class ProviderClient:
             node_names=spec.node_names,
             node_addresses=tuple(addresses),
             owner=self.owner,
+            cluster_domain=spec.cluster_domain,
             log=structlog.get_logger(provider=spec.name),
             changed=lambda key: self._hint(self.on_changed, str(key)),
             node_changed=lambda name: self._hint(self.on_node_changed, name),

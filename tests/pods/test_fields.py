@@ -1,5 +1,7 @@
 """The table of what each provider does with each field of a pod."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.agents import ROOT
@@ -49,6 +51,42 @@ def test_the_kinds_of_volume_are_those_that_the_provider_declares(provider):
     rows = {field: row for (parent, field), row in FIELDS.items() if parent == "volumes"}
     mounted = {field for field, row in rows.items() if row[provider] == "yes"}
     assert mounted - {"name"} == set(find_provider(provider).volume_kinds)
+
+
+def _security(**fields):
+    return {"containers": [container(command=["true"], securityContext=fields)]}
+
+
+REFUSED = {
+    ("", "hostUsers"): {"hostUsers": False},
+    ("", "runtimeClassName"): {"runtimeClassName": "x"},
+    ("", "resourceClaims"): {"resourceClaims": [{"name": "x"}]},
+    ("containers.resources", "claims"): {"resourceClaims": [{"name": "x"}]},  # which they name
+    ("securityContext", "seLinuxOptions"): {"securityContext": {"seLinuxOptions": {"level": "s0"}}},
+    ("securityContext", "sysctls"): {
+        "securityContext": {"sysctls": [{"name": "kernel.shm_rmid_forced", "value": "1"}]}
+    },
+    ("containers", "volumeDevices"): {
+        "containers": [container(command=["true"], volumeDevices=[{"name": "x"}])]
+    },
+    ("containers.securityContext", "procMount"): _security(procMount="Unmasked"),
+    ("containers.securityContext", "seLinuxOptions"): _security(seLinuxOptions={"level": "s0"}),
+}
+
+
+@pytest.mark.parametrize("name", PROVIDERS[1:])
+def test_a_provider_refuses_the_fields_that_the_table_says_and_no_others(name):
+    cls = find_provider(name)
+    config = cls.Config.model_construct()
+    provider = cls(SimpleNamespace(config=config, owner="o", node_names=["n"]))
+
+    def refuses(spec):
+        pod = {"metadata": {"namespace": "default"}, "spec": _security() | spec}
+        return bool(provider.refusal(pod))
+
+    assert {field: refuses(spec) for field, spec in REFUSED.items()} == {
+        field: FIELDS[field][name] == "refused" for field in REFUSED
+    }
 
 
 def test_a_field_of_a_newer_kubernetes_is_named_for_any_provider():

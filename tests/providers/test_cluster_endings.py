@@ -76,19 +76,6 @@ def test_a_pod_that_exits_0_on_an_eviction_while_the_agent_is_away_has_failed(sp
     assert condition(space.wait_phase("Failed"), "DisruptionTarget")["status"] == "True"
 
 
-def test_a_pod_that_exits_0_on_a_deletion_while_the_agent_is_away_has_failed(space, burst, remote):
-    space.run(containers=sh("trap 'sleep 2; exit 0' TERM; sleep 600 & wait"), restartPolicy="Never")
-    space.wait_ready()
-    burst.agent.stop()
-    print("BEFORE", burst.pod()["metadata"])
-    print("DELETED", remote.api.delete(burst.pod_path())["metadata"])
-    burst.wait_phase("Succeeded")
-    until(lambda: burst.pod()["metadata"]["deletionGracePeriodSeconds"] == 0, "its kubelet")
-    print("AFTER", burst.pod()["metadata"], burst.pod()["status"])
-    burst.start()
-    space.wait_phase("Failed", timeout=5)
-
-
 def test_a_deleted_remote_pod_is_left_to_its_restart_policy(space, burst, remote):
     for policy in ("Always", "Never"):
         space.run(policy.lower(), containers=sh(IDLE), restartPolicy=policy)

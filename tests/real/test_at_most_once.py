@@ -1,4 +1,4 @@
-import shutil
+import subprocess
 
 from tests.support.api import condition
 from tests.support.waiting import until
@@ -13,7 +13,8 @@ def test_a_pod_that_has_run_unseen_is_not_run_again_when_the_state_directory_is_
     until(lambda: process.agent.poll() is not None and file.exists(), "the run")
     until(lambda: not process.processes(), "its end")
     assert condition(space.pod(), "vknode/Run")
-    shutil.rmtree(process.state)
+    subprocess.run(["rm", "-rf", process.state], stderr=subprocess.DEVNULL)  # all but a tmpfs
+    assert not (process.state / "owner.json").exists()
     process.start()
     space.wait_phase("Failed")
     assert file.read_text() == "run\n"

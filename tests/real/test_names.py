@@ -1,6 +1,8 @@
 import socket
 from pathlib import Path
 
+import pytest
+
 from tests.support.space import waiting
 from tests.support.waiting import until
 
@@ -31,11 +33,17 @@ def test_a_pod_gets_the_clusters_dns_its_full_name_and_its_aliases(host):
     assert not host.space.events("MissingClusterDNS")
 
 
-def test_without_cluster_dns_a_pod_has_the_hosts_resolver_and_one_warning(host):
+def test_without_cluster_dns_a_pod_on_the_hosts_network_has_its_resolver(host):
     shown = host.output(host.sh(SHOW), initContainers=[host.sh("true", "init")])
     assert servers(shown) == servers(Path("/etc/resolv.conf").read_text())
     assert Path("/etc/hosts").read_text() in shown
-    (event,) = until(lambda: host.space.events("MissingClusterDNS"), "the Warning")
+    assert not host.space.events("MissingClusterDNS")
+
+
+@pytest.mark.containers
+def test_without_cluster_dns_a_pod_with_its_own_network_gets_one_warning(bridged):
+    bridged.output(bridged.sh("true"), initContainers=[bridged.sh("true", "init")])
+    (event,) = until(lambda: bridged.space.events("MissingClusterDNS"), "the Warning")
     assert (event["type"], event["count"]) == ("Warning", 1)
 
 

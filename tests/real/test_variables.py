@@ -51,7 +51,7 @@ def test_a_deleted_service_account_is_named(process):
     process.agent.kill()
     process.start()
     end.touch()
-    assert "retired" in waiting(space.wait_reason("CreateContainerConfigError"))["message"]
+    assert "retired" in until(lambda: space.events("FailedMount"), "a Warning")[0]["message"]
 
 
 def test_an_init_container_runs_while_a_later_one_waits_for_its_secret(process):

@@ -10,7 +10,9 @@ import pytest
 
 from tests.support.engines import run
 from tests.support.space import status_of, waiting
+from tests.support.tools import tool_dir
 from tests.support.waiting import until
+from vknode.providers.process import ProcessProvider
 
 TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 REQUEST = {
@@ -191,15 +193,16 @@ def test_secrets_and_memory_are_on_a_tmpfs_where_the_runtime_can_see_one(host, i
     until(lambda: not mounts_in(host.state), "the mounts to go")
 
 
-def test_volumes_that_are_on_disk_stay_there_under_a_later_agent(process):
+def test_volumes_that_are_on_disk_stay_there_under_a_later_agent(process, start_agent, monkeypatch):
     space = process.space
     space.create("secrets", "s", stringData={"key": "old"})
-    process.start().wait_logged("node.ready")
-    (process.state / "runtime.pid").unlink()
+    monkeypatch.setattr(ProcessProvider, "mounter_pid", None)
+    config = {"namespaces": "*", "bubblewrap": str(tool_dir("bubblewrap") / "bwrap")}
+    first = start_agent(ProcessProvider, provider_config=config, state_dir=process.state)
     main = process.idler(**mounting("s"))
-    process.run(main, volumes=[{"name": "s", "secret": {"secretName": "s"}}])
+    space.run(containers=[main], volumes=[{"name": "s", "secret": {"secretName": "s"}}])
     space.wait_ready()
-    process.agent.kill()
+    first.stop()
     space.api.patch(space.path("secrets", "s"), {"stringData": {"key": "new"}})
     process.start()
     until(lambda: process.kubectl("exec", "p", "--", "cat", "/s/key").stdout == b"new", "the edit")

@@ -98,8 +98,8 @@ class Burst:
         """The remote applies this JSON patch to each new pod in the test's namespace."""
         api, pair = self._remote.api, pki.issue("webhook", addresses=["127.0.0.1"])
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        with pki.as_file(pair.certificate_pem + pair.key_pem) as path:
-            tls.load_cert_chain(path)
+        with pki.as_file(pair.certificate_pem) as certificate, pki.as_file(pair.key_pem) as key:
+            tls.load_cert_chain(certificate, key)
         with ThreadingHTTPServer(("127.0.0.1", 0), _Webhook) as server:
             server.socket, server.patch = tls.wrap_socket(server.socket, server_side=True), patch
             threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()

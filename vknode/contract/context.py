@@ -26,6 +26,8 @@ class Context:
     """The IP addresses that those nodes advertise."""
     owner: str
     """Identifies the cluster, and stays the same across restarts."""
+    cluster_domain: str = "cluster.local"
+    """The DNS domain of the cluster's Services and pods."""
     log: "FilteringBoundLogger"
     """A structlog logger."""
     changed: Callable[[str], None]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
-_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _LIMIT = 128 * 1024  # what Linux allows one variable or argument
 
 
@@ -21,4 +21,4 @@ def expand(text: str, variables: Mapping[str, str], spend: Callable[[str], str] 
             raise ValueError(f"expanding $({match[1]}) makes a value longer than 128 KiB")
         return spend(value)
 
-    return _REFERENCE.sub(substitute, text)
+    return REFERENCE.sub(substitute, text)

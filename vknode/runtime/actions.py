@@ -53,7 +53,7 @@ class Actions:
     def __init__(self, runtime: ContainerRuntime, calls: Calls, host: Host) -> None:
         self.runtime = runtime
         self.host = host
-        self.volumes = LocalVolumes(runtime.context) if runtime.local_volumes else None
+        self.volumes = LocalVolumes(runtime) if runtime.local_volumes else None
         limit = runtime.max_concurrent_starts
         self.start_slot: AbstractAsyncContextManager[Any] = (
             anyio.Semaphore(limit) if limit else nullcontext()

@@ -25,6 +25,9 @@ class ContainerRuntime(BaseProvider):
     """If True, vknode keeps the pod's volumes in the state directory, and sets
     `Mount.local_path`. It can do so for the kinds configMap, secret, downwardAPI, projected,
     emptyDir and hostPath."""
+    mounter_pid: int | None = None
+    """With `local_volumes`: a process in the mount namespace where `local_path` is opened. If it
+    would see a tmpfs that the agent mounts, Secrets, tokens and `medium: Memory` get one."""
     records_events: bool = True
     """If True, each container gets the Events Created, Started and Killing, as on a kubelet.
     False saves writes: a container gets Started once it shows as running, and the pod Killing."""

@@ -32,7 +32,7 @@ def etc_mounts(directory: Path, run: Run, pod: Pod, context: Context) -> list[Mo
         texts[_RESOLV_CONF] = str(wanted.within_limits())
     if not directory.exists():
         directory.mkdir()
-        for reason, message in _warnings(pod, wanted):
+        for reason, message in _warnings(pod, wanted, on_host=bool(on_host)):
             context.event(run.key, reason, message, warning=True)
     container = pod.container(run.container)
     taken = {os.path.normpath(f"/{mount.path.lstrip('/')}") for mount in container.mounts}
@@ -49,8 +49,8 @@ def etc_mounts(directory: Path, run: Run, pod: Pod, context: Context) -> list[Mo
     ]
 
 
-def _warnings(pod: Pod, wanted: ResolvConf) -> Iterator[tuple[str, str]]:
-    if names.wants_cluster_dns(pod.manifest) and not pod._cluster_dns.servers:
+def _warnings(pod: Pod, wanted: ResolvConf, *, on_host: bool) -> Iterator[tuple[str, str]]:
+    if names.wants_cluster_dns(pod.manifest) and not (pod._cluster_dns.servers or on_host):
         yield "MissingClusterDNS", _NO_CLUSTER_DNS
     if (kept := wanted.within_limits()) != wanted:
         lost = [*wanted.servers[len(kept.servers) :], *wanted.searches[len(kept.searches) :]]

@@ -8,7 +8,6 @@ KEY.message     a container's termination message
 """
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from vknode.contract.pod import Pod, Volume
@@ -23,10 +22,10 @@ _IN_MEMORY = ("secret", "downwardAPI", "projected")
 
 
 class PodDirectory:
-    def __init__(self, path: Path, runtime_pid_file: Path) -> None:
-        """A tmpfs is used only if the file exists, and the process that it names can see it."""
+    def __init__(self, path: Path, mounter_pid: int | None) -> None:
+        """A tmpfs is used only if that process can see it."""
         self.path = path
-        self._runtime_pid_file = runtime_pid_file
+        self._mounter_pid = mounter_pid
 
     def write(self, pod: Pod) -> None:
         """Make each volume that is missing, and bring its files up to date."""
@@ -63,18 +62,13 @@ class PodDirectory:
             return
         if (medium := volume.source.get("medium", "")) not in ("", "Memory"):
             raise ValueError(f"volume {name} has the medium {medium}, which is not supported")
-        if (medium or volume.kind in _IN_MEMORY) and (pid := self._runtime_pid()):
+        if (medium or volume.kind in _IN_MEMORY) and (pid := self._mounter_pid):
             make_directories(path := self.path / "memory" / name, 0o700)
             if mount_tmpfs(path, _size(pod, volume), pid, plain_files=not medium):
                 return set_access(path, 0o1777, group)
             path.rmdir()
         on_disk.mkdir()
         set_access(on_disk, 0o777, group)
-
-    def _runtime_pid(self) -> int:
-        with suppress(FileNotFoundError, ValueError):
-            return int(self._runtime_pid_file.read_text())
-        return 0
 
 
 def _size(pod: Pod, volume: Volume) -> int:

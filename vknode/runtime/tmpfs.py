@@ -12,7 +12,7 @@ _MS_NOSUID, _MS_NODEV = 2, 4
 _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 
 
-def mount_tmpfs(path: Path, size: int, runtime_pid: int, *, plain_files: bool) -> bool:
+def mount_tmpfs(path: Path, size: int, mounter_pid: int, *, plain_files: bool) -> bool:
     """Mount one on a directory, if we may and if it shows in that process's mount namespace.
 
     With `plain_files`, it is nosuid and nodev.
@@ -24,7 +24,7 @@ def mount_tmpfs(path: Path, size: int, runtime_pid: int, *, plain_files: bool) -
     for options in (f"size={size},noswap", f"size={size}"):  # noswap needs Linux 6.4
         if libc.mount(b"tmpfs", target, b"tmpfs", flags, options.encode()) == 0:
             with suppress(OSError):
-                if (path.resolve(), path.stat().st_dev) in mounts(str(runtime_pid)):
+                if (path.resolve(), path.stat().st_dev) in mounts(str(mounter_pid)):
                     return True
             unmount(path)
             break

@@ -9,10 +9,10 @@ from pathlib import Path
 import anyio
 from anyio.to_thread import run_sync
 
-from vknode.contract.context import Context
 from vknode.contract.pod import Container, Mount, Pod, Volume
 from vknode.contract.run import Run
 from vknode.contract.state import RetryLater
+from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.etc import etc_mounts
 from vknode.runtime.files import make_directories
 from vknode.runtime.pod_directory import WITH_FILES, PodDirectory
@@ -23,8 +23,9 @@ _MESSAGE_LIMIT = 4096
 class LocalVolumes:
     """Calls for one pod must not overlap, except those about termination messages."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, runtime: ContainerRuntime) -> None:
+        self._runtime = runtime
+        self._context = runtime.context
 
     async def mount(self, whole: Run, pod: Pod, run: Run) -> Pod:
         """Write the volumes, and return the pod with a local path for each mount of `run`."""
@@ -71,7 +72,7 @@ class LocalVolumes:
         return root
 
     def _directory(self, run: Run) -> PodDirectory:
-        return PodDirectory(self._root() / run.pod_key, self._context.state_dir / "runtime.pid")
+        return PodDirectory(self._root() / run.pod_key, self._runtime.mounter_pid)
 
     def _message_file(self, run: Run) -> Path:
         return self._directory(run).path / f"{run.key}.message"

@@ -1,6 +1,5 @@
 """A container's environment, and `$(VAR)`."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -9,7 +8,6 @@ from vknode.kube.objects import Object
 from vknode.pods.resolve.downward import Downward
 from vknode.pods.resolve.sources import Contents, Reference, Unresolvable
 
-_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 POD_LIMIT = 16 * 2**20
 
 
@@ -35,7 +33,8 @@ def expand(text: str, variables: Mapping[str, str], budget: Budget | None = None
 
 def unset_variables(text: str, variables: Mapping[str, str]) -> list[str]:
     """Those that `text` refers to, and that are empty or unknown."""
-    return [name for name in _REFERENCE.findall(text) if name and not variables.get(name)]
+    names = expansion.REFERENCE.findall(text)
+    return [name for name in names if name and not variables.get(name)]
 
 
 def references(container: Object) -> Iterator[Reference]:

@@ -26,8 +26,6 @@ class DockerConfig(Guards):
     seccomp_default: bool = True
     """Whether a container that names no seccomp profile gets the engine's, or none."""
     seccomp_profile_root: Path | None = None
-    _cluster_domain: str = "cluster.local"
-    """Set from `--cluster-domain`."""
 
     @field_validator("host")
     @classmethod

@@ -67,10 +67,8 @@ class DockerProvider(ContainerRuntime):
             pass
         pid = await self._engine.pid()
         if pid != self._host.pid:  # this is the first ping, or the engine has restarted
-            host = await self._engine.describe(pid)
-            # vknode puts a volume on a tmpfs only if this process would see it.
-            await anyio.Path(self.context.state_dir, "runtime.pid").write_text(f"{pid}\n")
-            self._host = host
+            self._host = await self._engine.describe(pid)
+            self.mounter_pid = pid
 
     async def describe_node(self, name: str) -> NodeDescription:
         host = await self._engine.call("GET", "/info")
@@ -213,7 +211,8 @@ class DockerProvider(ContainerRuntime):
         assert run.manifest
         config, image = self._config, self._config.pause_image
         if not exists:
-            spec = specs.sandbox_spec(run.manifest, image, config.network, config._cluster_domain)
+            domain = self.context.cluster_domain
+            spec = specs.sandbox_spec(run.manifest, image, config.network, domain)
             if not await self._engine.find(images.image_path(image)):
                 try:
                     await images.pull(self._engine, image, ())

@@ -49,6 +49,7 @@ class ProcessProvider(ContainerRuntime):
     )
     enforces_capacity = True
     local_volumes = True
+    mounter_pid = 1  # a tmpfs that it sees is also seen by the next agent, which must update it
     single_node = True
     poll_interval = 30  # every end comes with a hint
 
@@ -62,9 +63,6 @@ class ProcessProvider(ContainerRuntime):
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         self._root = await run_sync(self._make_root)
-        # vknode puts a volume on a tmpfs only if this process would see it. Then so will the next
-        # agent, which has to update the files.
-        await anyio.Path(self.context.state_dir, "runtime.pid").write_text("1\n")
         async with anyio.create_task_group() as self._tasks:
             yield
             self._tasks.cancel_scope.cancel()
