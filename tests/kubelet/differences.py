@@ -74,12 +74,21 @@ DIFFERENCES = [
         },
     ),
     Difference(
+        BOTH,
+        "A container's status has no `volumeMounts`.",
+        "A provider does not report how it has mounted a volume, and vknode does not guess.",
+        {
+            "storage-the_status_says_whether_a_mount_is_recursively_read_only": {
+                "note/recursiveReadOnly": "None"
+            }
+        },
+    ),
+    Difference(
         ("process",),
         "Limits, host ports and `allowPrivilegeEscalation` draw the Warning `FieldsIgnored`.",
         "A process of the host has no cgroup, network or security context of its own.",
         {
             "admission-an_extended_resource_is_counted": _WARNED,
-            "admission-a_host_port_is_given_once": {"udp/event.FieldsIgnored": "Warning"},
             "environment-the_downward_api_rounds_resources_up": _WARNED,
             "resources-equal_requests_and_limits_are_guaranteed": _WARNED,
             "security-privilege_escalation_can_be_forbidden": _WARNED,

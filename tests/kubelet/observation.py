@@ -88,7 +88,8 @@ def _container_facts(status):
     ended = status["state"].get("terminated", {})
     return {
         "state": _state(status["state"]),
-        "lastState": _state(status.get("lastState", {})),
+        # A kubelet forgets it when it removes the earlier container, soon after the later one ends.
+        "lastState": None if ended else _state(status.get("lastState", {})),
         # With any other reason, the message is the runtime's and not the workload's.
         "message": ended.get("message") if ended.get("reason") in ("Completed", "Error") else None,
         "ready": status["ready"],

@@ -10,6 +10,8 @@ from types import MappingProxyType
 from typing import TypeAlias
 
 FAILED_MOUNT = "FailedMount"
+EVENT_ONLY = (FAILED_MOUNT, "FailedCreatePodSandBox")
+"""A container that waits for one of these reasons shows ContainerCreating, as on a kubelet."""
 _NO_CONTAINERS: Mapping[str, "Waiting | Running | Ended"] = MappingProxyType({})
 
 

@@ -254,6 +254,8 @@ def shown(state: ContainerState, name: str, *, restarting: bool) -> Present:
     if isinstance(state, Alive | Unconfirmed):
         previous = state.previous if isinstance(state, Alive) else state.idle.ended
         facts = latest(state) or Waiting()
+        if isinstance(state, Alive) and isinstance(facts, Running) and "postStart" in state.unmet:
+            facts = Waiting(handle=facts.handle)
         waits = isinstance(facts, Waiting) and previous is not None  # a restart counts once it runs
         return replace(facts, restarts=state.attempt - waits, previous=previous)
     idle = idle_of(state)

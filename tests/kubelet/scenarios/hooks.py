@@ -41,7 +41,11 @@ one_pod(
 )
 
 
-@scenario("held/phase: Pending", "pod/condition.Ready: True")
+# A kubelet writes no status at all while the hook runs, so it shows these facts only afterwards.
+UNWRITTEN = ("held/podIP", "held/main.containerID", "held/condition.PodReadyToStartContainers")
+
+
+@scenario("held/phase: Pending", "pod/condition.Ready: True", racy=UNWRITTEN)
 def a_container_is_not_running_until_post_start_ends(trial):
     hook = exec_action(f"{record('hook')}; {await_file('go')}")
     trial.run(idle(lifecycle={"postStart": hook}))

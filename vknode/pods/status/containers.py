@@ -7,7 +7,7 @@ from vknode.contract.answers import as_text
 from vknode.contract.edits import ephemeral_containers_of
 from vknode.contract.pod import containers_of
 from vknode.contract.restarts import is_sidecar, wants_restart
-from vknode.contract.state import FAILED_MOUNT, Ended, Present, Running, Waiting
+from vknode.contract.state import EVENT_ONLY, Ended, Present, Running, Waiting
 from vknode.kube.objects import Object, container_statuses_of, phase_of
 from vknode.values import timestamp
 
@@ -35,6 +35,7 @@ def container_statuses(
     """
     published, past_init = container_statuses_of(pod), _is_past_init(pod, report)
     whole = _attributed(report) if len(containers_of(pod)) > 1 else report
+    has_inits = bool(pod["spec"].get("initContainers"))
     inits: list[Object] = []
     mains: list[Object] = []
     blocked = False  # whether an earlier init container has yet to let this one begin
@@ -47,8 +48,10 @@ def container_statuses(
             continue
         if not facts and runs_once and past_init:
             continue
-        never_began = blocked and not past_init
+        never_began = not past_init and (blocked or _awaits_init(facts, current, pod))
         shown = _shown(facts, whole, current, blocked=blocked, never_began=never_began)
+        if isinstance(shown, Waiting) and shown.reason == Waiting().reason and has_inits:
+            shown = replace(shown, reason=_INITIALIZING.reason)
         status = _status(spec, shown, current, context)
         if exit_code(status) is None and _is_final(spec, current, pod):
             status = current
@@ -90,6 +93,13 @@ def _is_past_init(pod: Object, report: Present) -> bool:
     )
 
 
+def _awaits_init(facts: Present | None, current: Object, pod: Object) -> bool:
+    """A kubelet leaves such a container waiting when the pod fails, but not when it is deleted."""
+    reason = current.get("state", {}).get("waiting", {}).get("reason")
+    is_deleted = "deletionTimestamp" in pod["metadata"]
+    return isinstance(facts, Waiting) and reason == _INITIALIZING.reason and not is_deleted
+
+
 def _is_final(spec: Object, status: Object, pod: Object) -> bool:
     """The API forbids a container that may not restart to leave the state `terminated`."""
     code, policy = exit_code(status), pod["spec"].get("restartPolicy", "Always")
@@ -114,7 +124,7 @@ def _shown(
         if whole.exit_code and exit_code(current) is not None:
             return _UNKNOWN  # keeps the end that was reported for this very container
     facts = facts or whole
-    if isinstance(facts, Waiting) and facts.reason == FAILED_MOUNT:  # only an Event tells that
+    if isinstance(facts, Waiting) and facts.reason in EVENT_ONLY:
         facts = replace(facts, reason=Waiting().reason, message="")
     if isinstance(whole, Ended) and not (isinstance(facts, Ended) or never_began):
         return _UNKNOWN

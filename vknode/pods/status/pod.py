@@ -89,7 +89,9 @@ def pod_status(
     conditions = [
         condition("PodScheduled", True),
         condition("PodReadyToStartContainers", placed and not isinstance(state, Ended)),
-        _unless("Initialized", "ContainersNotInitialized", "incomplete", incomplete),
+        condition("Initialized", True, "PodCompleted")
+        if phase == "Succeeded"
+        else _unless("Initialized", "ContainersNotInitialized", "incomplete", incomplete),
         *_readiness(pod, phase, unready),
     ]
     if isinstance(state, Ended) and state.preempted:
@@ -142,7 +144,9 @@ def _comparable(key: str, value: Any) -> Any:
 
 
 def _readiness(pod: Object, phase: str, unready: list[str]) -> list[Object]:
-    if reason := {"Succeeded": "PodCompleted", "Failed": "PodFailed"}.get(phase):
+    reason = {"Succeeded": "PodCompleted", "Failed": "PodFailed"}.get(phase)
+    abandoned = "deletionTimestamp" in pod["metadata"] and phase_of(pod) == "Pending"
+    if reason and not (abandoned and phase == "Failed"):
         containers = condition("ContainersReady", False, reason)
     else:
         containers = _unless("ContainersReady", "ContainersNotReady", "unready", unready)

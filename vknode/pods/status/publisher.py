@@ -7,7 +7,7 @@ import structlog
 
 from vknode import clock
 from vknode.contract.run import RUN_CONDITION
-from vknode.contract.state import FAILED_MOUNT, Blocked, Present, Waiting
+from vknode.contract.state import EVENT_ONLY, Blocked, Present, Waiting
 from vknode.kube.client import Client
 from vknode.kube.errors import Invalid
 from vknode.kube.events import Recorder, Subject
@@ -110,8 +110,8 @@ class Publisher:
             return
         context = StatusContext(self._provider, now, checkpoint.restarts, bool(self._runtime))
         for facts in (report, *report.containers.values()):
-            if isinstance(facts, Waiting) and facts.reason == FAILED_MOUNT:
-                self.record_warning(pod, FAILED_MOUNT, facts.message)
+            if isinstance(facts, Waiting) and facts.reason in EVENT_ONLY:
+                self.record_warning(pod, facts.reason, facts.message)
         desired = pod_status(manifest, report, failure, context, self._hosts)
         essentials: Object = {"conditions": []}
         if checkpoint != Checkpoint() or RUN_CONDITION in conditions_of(manifest):
@@ -137,8 +137,8 @@ class Publisher:
 
     def _announce(self, pod: PodEntry, before: Object, patch: Object, report: Present) -> None:
         """Events follow from changes of the status, so a restart of the agent repeats none."""
-        if patch.get("reason"):
-            self.event(pod, patch["reason"], patch.get("message", ""), warning=True)
+        if reason := patch.get("reason"):
+            self.event(pod, reason, patch.get("message", ""), warning=reason != "DeadlineExceeded")
         changes = {key: value for key, value in patch.items() if value}
         earlier, waits = container_statuses_of(before), {}
         for name, status in container_statuses_of({"status": changes}).items():

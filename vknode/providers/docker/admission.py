@@ -1,5 +1,6 @@
 """What a pod may ask for that an engine cannot give, or not safely. No I/O."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,7 +8,8 @@ from vknode.providers.docker.config import DockerConfig
 from vknode.providers.docker.security import security_context
 from vknode.providers.docker.specs import all_containers
 
-_RESOURCES = ("cpu", "memory", "ephemeral-storage")
+_DEVICES = re.compile("^hugepages-|gpu")
+"""Any other extended resource is only counted, as on a kubelet with no plugin for it."""
 
 
 def unsupported_features(
@@ -21,7 +23,7 @@ def unsupported_features(
         if container.get("volumeDevices"):
             yield "volumeDevices are not supported"
         for resource in container.get("resources", {}).get("limits", ()):
-            if resource not in _RESOURCES:
+            if _DEVICES.search(resource):
                 yield f"the resource {resource} is not supported"
         for mount in container.get("volumeMounts", ()):
             if writer := _concurrent_writer(pod, container, mount):
