@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from vknode.concurrency.broadcast import Broadcast
 from vknode.contract.access import LogChunk, LogOptions, Stats, Streams, Usage
 from vknode.contract.context import Context
+from vknode.contract.images import image_repository
 from vknode.contract.node import NodeCondition, NodeDescription
 from vknode.contract.pod import Container, File, Mount, Pod, PullCredential, Volume
 from vknode.contract.provider import Provider
@@ -79,5 +80,6 @@ __all__ = [
     "Usage",
     "Volume",
     "Waiting",
+    "image_repository",
     "serve",
 ]

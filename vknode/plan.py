@@ -110,6 +110,7 @@ class Plan:
             host_addresses=node.addresses,
             taint_keys=frozenset(taint.key for taint in node.taints),
             cluster_dns=ClusterDNS(self.settings.cluster_dns, self.settings.cluster_domain),
+            api_server=self.settings.pod_api_server,
         )
 
     def current_target(self) -> Target:

@@ -1,8 +1,9 @@
 import pytest
 
+from vknode.contract.images import matches
 from vknode.providers.docker.admission import unsupported_features
 from vknode.providers.docker.config import DockerConfig
-from vknode.providers.docker.images import image_id, image_path, matches
+from vknode.providers.docker.images import image_id, image_path
 from vknode.providers.docker.specs import sandbox_spec
 
 DIGEST = f"sha256:{'a' * 64}"

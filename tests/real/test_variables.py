@@ -96,3 +96,10 @@ def test_expansion_is_bounded(space, spawn_agent):
     for name, limit in (("deep", "128 KiB"), ("wide", "16 MiB")):
         assert limit in waiting(space.wait_reason("CreateContainerConfigError", name))["message"]
     assert peak() - before < 100 * 2**20
+
+
+def test_pods_can_be_given_another_address_of_the_api_server(process):
+    process.start({"pod_api_server": " HTTPS://api.example.test:6443/ "})
+    script = "echo $KUBERNETES_SERVICE_HOST $KUBERNETES_SERVICE_PORT $KUBERNETES_PORT"
+    shown = process.output(process.sh(script))
+    assert shown == "api.example.test 6443 tcp://api.example.test:6443\n"

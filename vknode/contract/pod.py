@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vknode.contract.images import matches
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class File:
@@ -92,6 +94,11 @@ class Pod:
     def container(self, name: str) -> Container:
         """The container or init container of this name."""
         return {c.name: c for c in (*self.init_containers, *self.containers)}[name]
+
+    def credentials_for(self, image: str) -> list[PullCredential]:
+        """Those to try, in a kubelet's order. Raises ValueError for a bad name of an image."""
+        found = (login for login in self.pull_credentials if matches(login.registry, image))
+        return sorted(found, key=lambda login: -len(login.registry))
 
     def with_addresses(self, addresses: Sequence[str]) -> "Pod":
         """The pod with `status.podIP` resolved too, for when you know it. It is empty before."""

@@ -10,8 +10,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import anyio
-from kubernetes_asyncio.client import Configuration
-from kubernetes_asyncio.config import load_kube_config_from_dict
 
 from vknode.kube.kubeconfig import Target
 from vknode.kube.objects import Object
@@ -48,24 +46,16 @@ async def load_credentials(target: Target) -> Credentials:
         insecure=target.cluster.get("insecure-skip-tls-verify") is True,
     )
     tls.context()  # so that a half-written certificate never replaces a good one
-    return Credentials(await _headers(target, user), tls, proxy_for(target), fresh_for)
+    return Credentials(_headers(user), tls, proxy_for(target), fresh_for)
 
 
-async def _headers(target: Target, user: Object) -> dict[str, str]:
-    # The library gets no keys: it writes them to temporary files, which a crash leaves behind.
-    user = {key: user[key] for key in ("token", "username", "password") if user.get(key)}
-    configuration = Configuration()
-    await load_kube_config_from_dict(
-        {
-            "current-context": "",
-            "contexts": [{"name": "", "context": {"cluster": "cluster", "user": "user"}}],
-            "clusters": [{"name": "cluster", "cluster": {"server": target.server}}],
-            "users": [{"name": "user", "user": user}],
-        },
-        client_configuration=configuration,
-    )
-    token = configuration.api_key.get("BearerToken")
-    return {"Authorization": token} if token else {}
+def _headers(user: Object) -> dict[str, str]:
+    if token := user.get("token"):
+        return {"Authorization": f"Bearer {token}"}
+    if name := user.get("username"):
+        login = base64.b64encode(f"{name}:{user.get('password', '')}".encode())
+        return {"Authorization": f"Basic {login.decode()}"}
+    return {}
 
 
 def _pem(entry: Object, key: str) -> bytes:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
-from kubernetes_asyncio.client.rest import RESTClientObject
 
 from vknode import pki
+from vknode.kube.library import RESTClientObject
 
 
 @dataclass(frozen=True)

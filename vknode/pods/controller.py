@@ -48,6 +48,7 @@ class PodOptions:
     host_addresses: Sequence[str]
     taint_keys: frozenset[str]
     cluster_dns: ClusterDNS = field(default_factory=ClusterDNS)
+    api_server: tuple[str, int] | None = None
 
 
 class PodController:
@@ -78,7 +79,9 @@ class PodController:
         self._workers = Controller[str](options.workers, QUEUE_WAIT.observe)
         self._wake = self._workers.queue.add
         self._poller = Poller(provider)
-        self._resolver = Resolver(connection, provider, hosts, options.cluster_dns)
+        self._resolver = Resolver(
+            connection, provider, hosts, options.cluster_dns, options.api_server
+        )
         self._publisher = Publisher(
             connection.requests,
             self._informer,

@@ -79,6 +79,9 @@ class Settings(BaseSettings):
     cluster_domain: types.ObjectName = setting(
         "cluster.local", "The cluster's DNS domain, for pods' search lists and full names."
     )
+    pod_api_server: types.Server | None = setting(
+        None, "The API server's URL for pods that cannot reach its Service. Unset: the Service."
+    )
 
     enable_node_lease: Switch = setting(
         True, "Heartbeat by Lease. If false, by Node status at the ping interval."

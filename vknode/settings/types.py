@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, IPvAnyAddress
 
@@ -107,6 +108,15 @@ def _listen_address(value: object) -> object:
     return host.strip("[]"), int(port)
 
 
+def _server(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    url = urlsplit(text if "://" in (text := value.strip()) else f"https://{text}")
+    if url.scheme != "https" or not url.hostname or url.path.strip("/"):
+        raise ValueError("must be https://HOST or https://HOST:PORT")
+    return url.hostname, url.port or 443
+
+
 def _word(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -122,5 +132,6 @@ Capacity = Annotated[dict[str, str], BeforeValidator(_map), _checked(values.chec
 Taints = Annotated[tuple[Taint, ...], BeforeValidator(_taints)]
 NodeIPs = Annotated[tuple[str, ...], BeforeValidator(_node_ips)]
 ServerIPs = Annotated[tuple[str, ...], BeforeValidator(_servers)]
+Server = Annotated[tuple[str, int], BeforeValidator(_server)]
 ListenIPs = Annotated[tuple[IPvAnyAddress, ...], BeforeValidator(_items)]
 ListenAddress = Annotated[tuple[str, int] | None, BeforeValidator(_listen_address)]

@@ -62,10 +62,11 @@ class Resolver:
         provider: ProviderClient,
         hosts: Sequence[str],
         cluster_dns: ClusterDNS,
+        api_server: tuple[str, int] | None,
     ) -> None:
         self._client = connection.requests
         self._sources = Sources(connection.requests)
-        self._links = ServiceLinks(connection.watches)
+        self._links = ServiceLinks(connection.watches, api_server)
         self._provider = provider
         self._hosts = hosts
         self._cluster_dns = cluster_dns

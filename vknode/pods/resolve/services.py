@@ -8,7 +8,13 @@ from vknode.kube.objects import Object, full_name_of
 
 
 class ServiceLinks:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, api_server: tuple[str, int] | None) -> None:
+        """`api_server` is a host and port that pods get in place of the `kubernetes` Service's."""
+        self._api_server: dict[str, str] = {}
+        if api_server:
+            ports = [{"name": "https", "port": api_server[1], "protocol": "TCP"}]
+            spec = {"clusterIP": api_server[0], "ports": ports}
+            self._api_server = service_variables({"metadata": {"name": "kubernetes"}, "spec": spec})
         self.informer = Informer(client, "/api/v1/services", {}, self._changed, full_name_of)
         self._links: defaultdict[str, dict[str, dict[str, str]]] = defaultdict(dict)
         self.version = 0
@@ -18,7 +24,7 @@ class ServiceLinks:
         if pod["spec"].get("enableServiceLinks", True):
             for links in self._links.get(pod["metadata"]["namespace"], {}).values():
                 variables |= links
-        return variables
+        return variables | self._api_server
 
     def _changed(self, key: str, service: Object | None) -> None:
         namespace, name = key.split("/")

@@ -19,7 +19,7 @@ from vknode.contract.context import Context
 from vknode.contract.node import NodeDescription
 from vknode.contract.pod import Pod
 from vknode.contract.run import Run
-from vknode.contract.state import Ended, Gone, PermanentError, RetryLater, Running, Sandbox, State
+from vknode.contract.state import Ended, Gone, RetryLater, Running, Sandbox, State, Waiting
 from vknode.providers.docker import images, sessions, specs
 from vknode.providers.docker.accounts import Identities
 from vknode.providers.docker.admission import unsupported_features
@@ -51,6 +51,7 @@ class DockerProvider(ContainerRuntime):
         self._filters = {"label": [f"{key}={value}" for key, value in self._labels.items()]}
         self._host = Host()
         self._image_ids: dict[str, str] = {}
+        self._kill_at: dict[str, float] = {}
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -120,7 +121,7 @@ class DockerProvider(ContainerRuntime):
             raise RetryLater(message, reason="ErrImageNeverPull")
         self.context.event(run.key, "Pulling", f"Pulling image {image}")
         began = anyio.current_time()
-        await images.pull(self._engine, image, pod.pull_credentials)
+        await images.pull(self._engine, image, pod.credentials_for(image))
         seconds = anyio.current_time() - began
         self.context.event(run.key, "Pulled", f"Pulled image {image} in {seconds:.1f}s")
 
@@ -134,7 +135,8 @@ class DockerProvider(ContainerRuntime):
             try:
                 await self._engine.call("POST", f"/containers/{run.key}/start")
             except EngineError as error:
-                raise PermanentError(str(error)) from error
+                refused = Ended(exit_code=128, reason="StartError", message=str(error))
+                return await self._identified(refused, await self._inspect(run.key))
         return await self._report(await self._inspect(run.key))
 
     async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
@@ -151,8 +153,8 @@ class DockerProvider(ContainerRuntime):
                     states[run.key] = Running(handle=handle, image_id=self._image_ids[handle])
                 else:
                     states[run.key] = await self._report(await self._inspect(run.key))
-                if handle and run.pod_key not in alive:  # its network went with the sandbox
-                    await self._signal(run.key, "KILL")
+                if handle and run.pod_key not in alive:
+                    await self._stop_stranded(run)
             except (EngineError, LookupError, TypeError, ValueError) as error:
                 message = f"Cannot observe container {run.container}: {error}"
                 self.context.event(run.key, "ProviderError", message, warning=True)
@@ -171,6 +173,7 @@ class DockerProvider(ContainerRuntime):
                 await self.remove(replace(run, key=name))
             await self._engine.call("DELETE", f"/containers/{run.key}", force="1", v="1")
             self._image_ids.pop(info["Id"], None)
+        self._kill_at.pop(run.key, None)
 
     async def discover(self) -> Iterable[Run]:
         return [
@@ -240,16 +243,28 @@ class DockerProvider(ContainerRuntime):
         process = specs.process_spec(container, pod.hostname or self._host.name)
         return process | {"User": identity.user, "HostConfig": host_config}
 
+    async def _stop_stranded(self, run: Run) -> None:
+        """Its network went with the sandbox. It gets the pod's grace period."""
+        if run.key not in self._kill_at:
+            grace = (run.manifest or {}).get("spec", {}).get("terminationGracePeriodSeconds", 0)
+            self._kill_at[run.key] = anyio.current_time() + grace
+            message = f"Stopping container {run.container}: the pod's sandbox has died"
+            self.context.event(run.key, "Killing", message)
+            await self.stop(run, grace)
+        elif anyio.current_time() >= self._kill_at[run.key]:
+            await self.stop(run, 0)
+
     async def _report(self, info: Any) -> State:
-        """A container's state, with its image's id."""
-        if isinstance(state := _state(info), Gone):
-            return state
-        if state.handle not in self._image_ids:
-            image = await self._engine.find(f"/images/{info['Image']}/json") or {
-                "Id": info["Image"]
-            }
-            self._image_ids[state.handle] = images.image_id(info["Config"]["Image"], image)
-        return replace(state, image_id=self._image_ids[state.handle])
+        state = _state(info)
+        return state if isinstance(state, Gone) else await self._identified(state, info)
+
+    async def _identified(self, state: Waiting | Running | Ended, info: Any) -> State:
+        """The state with the ids of the container and its image."""
+        if (handle := info["Id"]) not in self._image_ids:
+            image = await self._engine.find(f"/images/{info['Image']}/json")
+            name = info["Config"]["Image"]
+            self._image_ids[handle] = images.image_id(name, image or {"Id": info["Image"]})
+        return replace(state, handle=handle, image_id=self._image_ids[handle])
 
     async def _debuggers_of(self, run: Run, container_id: str) -> list[str]:
         """Those that joined its PID namespace. podman removes no container before them."""

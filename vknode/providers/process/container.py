@@ -2,26 +2,22 @@
 
 import json
 import os
-import signal
 import socket
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import anyio
-import psutil
 
-from vknode.contract.access import Usage
 from vknode.contract.state import Ended, Gone, Running, State
 from vknode.providers.process import shim
-from vknode.providers.process.descendants import ProcessTree
 from vknode.providers.process.pipes import Pipe
-from vknode.providers.process.status import read_status
+from vknode.providers.process.status import Status, read_status
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ class Container:
                 [sys.executable, "-I", "-S", "-X", "utf8", shim.__file__, str(listener.fileno())],
                 input=json.dumps(config).encode(),
                 cwd=self.directory,
-                env={},
+                env={name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}},
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
                 check=False,
@@ -79,11 +75,6 @@ class Container:
             )
         if alive:
             return Running(started_at=began, handle=self.directory.name)
-        # Its process group may live on with no mark, unless the PID is another's by now.
-        if status.pid and status.spawned_at:
-            with suppress(OSError, psutil.Error):
-                if psutil.Process(status.pid).create_time() <= status.spawned_at:
-                    os.killpg(status.pid, signal.SIGKILL)
         message = problem or "its shim was killed, or the host restarted"
         return Ended(message=message, started_at=began)
 
@@ -132,13 +123,9 @@ class Container:
         except ConnectionError as error:
             raise ProcessLookupError("the container is not running") from error
 
-    def usage(self, tree: ProcessTree) -> Usage | None:
+    def status(self) -> Status:
         """This blocks."""
-        status, _ = read_status(self._status_file)
-        with suppress(psutil.Error):
-            usage = tree.usage(status.shim) if status and status.shim else None
-            return usage if self.alive() else None  # else the PID may be another's
-        return None
+        return read_status(self._status_file)[0] or Status()
 
     @contextmanager
     def _address(self) -> Iterator[str]:

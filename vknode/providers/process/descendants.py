@@ -2,18 +2,13 @@
 
 import os
 import signal
-import sys
-import time
 from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from vknode.contract.access import Usage
-from vknode.providers.process.shim import mark_of
-
-_KILL_ROUNDS, _KILL_PAUSE = 100, 0.01
+from vknode.providers.process.container import Container
 
 
 class ProcessTree:
@@ -25,8 +20,14 @@ class ProcessTree:
             with suppress(psutil.Error):
                 self._children[(process := psutil.Process(pid)).ppid()].append(process)
 
-    def usage(self, shim: int) -> Usage:
-        """Of the shim's descendants, including those that have ended. Raises psutil.Error."""
+    def usage(self, container: Container) -> Usage | None:
+        """Of its shim's descendants, including those that have ended."""
+        with suppress(psutil.Error):
+            usage = self._below(shim) if (shim := container.status().shim) else None
+            return usage if container.alive() else None  # else the PID may be another's
+        return None
+
+    def _below(self, shim: int) -> Usage:
         cpu, memory = sum(psutil.Process(shim).cpu_times()[2:4]), 0
         pending = self._children.pop(shim, [])
         while pending:
@@ -37,29 +38,9 @@ class ProcessTree:
         return Usage(cpu_seconds=cpu, memory_bytes=memory)
 
 
-def kill_marked(keys: list[str]) -> bool:
-    """Kill what is left of containers whose shims are gone, and say whether nothing is."""
-    if sys.platform != "linux" or not keys:
-        return True
-    marks = {str(mark_of(key)) for key in keys}
-    for _ in range(_KILL_ROUNDS):
-        if not (marked := [pid for pid in psutil.pids() if _mark(pid) in marks]):
-            return True
-        for pid in marked:
-            with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(_KILL_PAUSE)
-    return False
-
-
-def _mark(pid: int) -> str | None:
-    """None for a process that has ended, even if it has not been reaped."""
-    with suppress(OSError, psutil.Error):
-        limits = Path(f"/proc/{pid}/limits").read_text().partition("Max file locks")[2].split()
-        if (
-            limits
-            and limits[0].isdecimal()
-            and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        ):
-            return limits[0]
-    return None
+def kill_group(container: Container) -> None:
+    """For processes that have lost their shim and have no mark, unless the PID is another's now."""
+    if (status := container.status()).pid and status.spawned_at:
+        with suppress(OSError, psutil.Error):
+            if psutil.Process(status.pid).create_time() <= status.spawned_at:
+                os.killpg(status.pid, signal.SIGKILL)

@@ -6,9 +6,14 @@ into which its children are bound one by one.
 
 import os
 import re
+import shutil
 import stat
+import subprocess
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+
+import anyio
 
 from vknode.contract.pod import Mount
 
@@ -17,6 +22,16 @@ _DEVICES = Path("/dev")
 _NOT_BOUND = re.compile(
     r"null|zero|full|u?random|std(in|out|err)|fd|core|pts|ptmx|console|tty[0-9]*|vcs.*"
 )
+_TRIAL = ("--dev-bind", "/", "/", "--perms", "755", "--tmpfs", "/dev", "true")
+
+
+async def usable_bubblewrap(name: str) -> str | None:
+    """Its path, if it is installed and works. Some hosts forbid user namespaces."""
+    if path := shutil.which(name):
+        with suppress(subprocess.CalledProcessError):
+            await anyio.run_process([path, *_TRIAL])
+            return path
+    return None
 
 
 def sandbox_arguments(

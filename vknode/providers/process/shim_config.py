@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vknode.contract.pod import Container, Mount, Pod
-from vknode.contract.state import RetryLater
+from vknode.contract.state import PermanentError, RetryLater
 from vknode.providers.process.identity import Identity, security_context
 from vknode.providers.process.sandbox import sandbox_arguments
 
@@ -18,10 +18,10 @@ _HOSTNAME_LIMIT = 64
 
 
 def make_shim_config(
-    pod: Pod, container: Container, work: Path, bubblewrap: str | None
+    pod: Pod, container: Container, work: Path, bubblewrap: str | None, identity: Identity | None
 ) -> dict[str, Any]:
     """`work` is made as the container's home. This blocks."""
-    spec, identity = container.manifest, Identity.of(pod.manifest, container.manifest)
+    spec = container.manifest
     non_root = security_context(pod.manifest, spec).get("runAsNonRoot")
     if non_root and not (identity.uid if identity else os.geteuid()):
         message = "it has runAsNonRoot, but would run as root: set runAsUser"
@@ -46,6 +46,7 @@ def make_shim_config(
         )
         name = ["--unshare-uts", "--hostname", pod.hostname] if pod.hostname else []
         sandbox = [bubblewrap, *name, *files]
+        _check_command(container)
     return {
         "command": [*container.command, *container.args] or ["sh"],  # for `kubectl debug`
         "env": {"PATH": _PATH, "HOME": home, "HOSTNAME": hostname, **container.env},
@@ -58,6 +59,14 @@ def make_shim_config(
         "stdin": spec.get("stdin", False),
         "stdin_once": spec.get("stdinOnce", False),
     }
+
+
+def _check_command(container: Container) -> None:
+    """bubblewrap would report a missing program only after the container has counted as started."""
+    program = Path(os.path.normpath(container.command[0] if container.command else ""))
+    in_volume = any(program.is_relative_to(mount.path) for mount in container.mounts)
+    if program.is_absolute() and not (in_volume or os.path.lexists(program)):
+        raise PermanentError(f"{program}: No such file or directory")
 
 
 def _recursively_read_only(container: Mapping[str, Any]) -> set[str]:

@@ -1,29 +1,23 @@
 """Reads the `status.json` that a shim writes. Anything may have happened to the file since."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 _YEAR_9999 = 253_370_764_800
 
-_Pid = Annotated[int, Field(gt=1, lt=2**31)]  # 0 and 1 would turn `killpg` on other processes
-_Time = Annotated[float, Field(gt=0, lt=_YEAR_9999)]
 
-
-class Status(BaseModel):
+@dataclass(frozen=True)
+class Status:
     """A field is None if the shim has not written it yet, or if it is invalid."""
 
-    model_config = ConfigDict(frozen=True, strict=True)
-
-    shim: _Pid | None = None
-    started_at: _Time | None = None
-    pid: _Pid | None = None
-    spawned_at: _Time | None = None
-    exit_code: Annotated[int, Field(ge=0, le=255)] | None = None
+    shim: int | None = None
+    started_at: float | None = None
+    pid: int | None = None
+    spawned_at: float | None = None
+    exit_code: int | None = None
     error: str | None = None
-    finished_at: _Time | None = None
+    finished_at: float | None = None
 
 
 def read_status(path: Path) -> tuple[Status | None, str]:
@@ -38,9 +32,18 @@ def read_status(path: Path) -> tuple[Status | None, str]:
         fields = None
     if not isinstance(fields, dict):
         return Status(), f"{path} is not a JSON object"
-    try:
-        return Status.model_validate(fields), ""
-    except ValidationError as error:
-        invalid = [str(problem["loc"][0]) for problem in error.errors()]
-    valid = {name: value for name, value in fields.items() if name not in invalid}
-    return Status.model_validate(valid), f"{path} has an invalid {' and '.join(invalid)}"
+    given = {name: fields[name] for name in Status.__annotations__ if fields.get(name) is not None}
+    valid = {name: value for name, value in given.items() if _is_valid(name, value)}
+    invalid = " and ".join(name for name in given if name not in valid)
+    return Status(**valid), invalid and f"{path} has an invalid {invalid}"
+
+
+def _is_valid(name: str, value: object) -> bool:
+    if name == "error":
+        return isinstance(value, str)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    if name.endswith("_at"):
+        return 0 < value < _YEAR_9999
+    # A PID of 0 or 1 would turn `killpg` on other processes.
+    return isinstance(value, int) and value in (range(256) if "code" in name else range(2, 2**31))
