@@ -104,5 +104,4 @@ def test_a_killed_agent_leaves_no_key_in_the_temporary_directory(spawn_agent, tm
     agent = spawn_agent({"TMPDIR": str(temporary)})
     agent.wait_logged("node.ready")
     agent.kill()
-    left = b"".join(file.read_bytes() for file in temporary.iterdir())
-    assert (b"CERTIFICATE" in left, b"PRIVATE KEY" in left) == (True, False)
+    assert list(temporary.iterdir()) == []

@@ -124,12 +124,13 @@ class RuntimeProvider(Provider):
 
     async def discover(self) -> Iterable[Run]:
         found = defaultdict(list)
-        directories = await self._volumes.keys() if self._volumes else ()
+        directories = await self._volumes.keys() if self._volumes else {}
         containers = checked_runs(await self.runtime.discover(), self._actions.warner(Run(key="")))
         for run in (*containers, *(Run(key=key) for key in directories)):
             if parts := parse_key(run.key):
                 found[parts.pod_key].append(run)
-        self._found = {key: runs for key, runs in found.items() if key not in self.workers}
+        wiped = {key for key, intact in directories.items() if not intact and not found[key][1:]}
+        self._found = {key: found[key] for key in found.keys() - self.workers.keys() - wiped}
         return [Run(key=key) for key in found]
 
     async def logs(self, run: Run, options: LogOptions) -> AsyncIterator[LogChunk]:

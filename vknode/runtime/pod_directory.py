@@ -8,6 +8,7 @@ KEY.message     a container's termination message
 """
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from vknode.contract.pod import Pod, Volume
@@ -50,6 +51,12 @@ class PodDirectory:
             return host_path(volume.kind, volume.source)
         in_memory = self.path / "memory" / name
         return in_memory if in_memory.is_mount() else self.path / "volumes" / name
+
+    def is_intact(self) -> bool:
+        """`rm -rf` leaves only the mount points, which prove nothing about what has run."""
+        with suppress(OSError):
+            return [child.name for child in self.path.iterdir()] != ["memory"]
+        return True
 
     def unmount(self) -> None:
         for path in self.path.glob("memory/*"):

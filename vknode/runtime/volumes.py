@@ -51,9 +51,13 @@ class LocalVolumes:
         await run_sync((directory := self._directory(whole)).unmount)
         await self._context.remove_tree(directory.path)
 
-    async def keys(self) -> list[str]:
-        """Of the pods that have a directory."""
-        return await run_sync(os.listdir, self._root())
+    async def keys(self) -> dict[str, bool]:
+        """Of the pods that have a directory, each with whether that is intact."""
+        return await run_sync(
+            lambda: {
+                path.name: PodDirectory(path, None).is_intact() for path in self._root().iterdir()
+            }
+        )
 
     async def message(self, run: Run) -> bytes:
         def read() -> bytes:
