@@ -74,6 +74,19 @@ async def test_init_containers_run_again_in_a_new_sandbox(bench, monkeypatch, sa
     assert [reason for reason, _ in bench.events].count("SandboxChanged") == 1
 
 
+async def test_a_sandbox_that_is_replaced_within_a_second_is_new(bench, monkeypatch):
+    async def open_sandbox(self, run):
+        return Sandbox(started_at=began + timedelta(seconds=0.5 * (anyio.current_time() >= 1)))
+
+    began = clock.now().replace(microsecond=1000)
+    monkeypatch.setattr(clock, "now", lambda: began + timedelta(seconds=anyio.current_time()))
+    monkeypatch.setattr(bench.runtime, "open_sandbox", open_sandbox)
+    bench.scripts = {"init": [(0.1, 0)], "main": [(2, 1), FOR_EVER]}
+    async with bench.pod(initContainers=[container("init")], containers=[container()]):
+        await anyio.sleep(60)
+    assert len(bench.times("start", "init")) == 2
+
+
 async def test_a_pod_that_never_restarts_runs_nothing_twice_in_a_new_sandbox(bench, monkeypatch):
     async def open_sandbox(self, run):
         return Sandbox(started_at=clock.now())

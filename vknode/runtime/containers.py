@@ -70,7 +70,8 @@ class Containers:
             began = getattr(facts, "started_at", None) or getattr(facts, "finished_at", None)
             if not (began and started_at):
                 return bool(facts) and moved
-            return int(began.timestamp()) < int(started_at.timestamp())  # as the API has them
+            # A time that was restored from the API has lost its fraction of a second.
+            return began < (started_at if began.microsecond else started_at.replace(microsecond=0))
 
         older = {
             (position, to.attempt_of(state))
