@@ -42,6 +42,7 @@ def test_without_cluster_dns_a_pod_on_the_hosts_network_has_its_resolver(host):
 
 @pytest.mark.containers
 def test_without_cluster_dns_a_pod_with_its_own_network_gets_one_warning(bridged):
+    bridged.start(network="bridge")
     bridged.output(bridged.sh("true"), initContainers=[bridged.sh("true", "init")])
     (event,) = until(lambda: bridged.space.events("MissingClusterDNS"), "the Warning")
     assert (event["type"], event["count"]) == ("Warning", 1)
