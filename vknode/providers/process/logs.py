@@ -4,6 +4,8 @@ import os
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
+from pathlib import Path
+from typing import BinaryIO
 
 import anyio
 
@@ -14,6 +16,7 @@ from vknode.providers.process.shim import RECORD
 _Pieces = AsyncGenerator[tuple[int, LogChunk], None]
 
 _BLOCK = 256 * 1024
+_OPEN_ATTEMPTS = 100
 _POLL, _POLLS_PER_CHECK = 0.05, 10
 
 
@@ -24,20 +27,25 @@ def read_log(container: Container, *, follow: bool) -> _Pieces:
 
 async def _snapshot(container: Container) -> _Pieces:
     """All the files are opened first, so that rotation takes nothing away."""
-    numbers = [int(path.suffix[1:]) async for path in anyio.Path(container.directory).glob("log.*")]
     with ExitStack() as stack:
-        files = []
-        for number in sorted(numbers):
-            with suppress(FileNotFoundError):
-                file = (container.directory / f"log.{number}").open("rb", buffering=0)
-                files.append((stack.enter_context(file), os.fstat(file.fileno()).st_size))
-        for file, left in files:
+        for file, left in await anyio.to_thread.run_sync(_open_all, container.directory, stack):
             pending = b""
             while block := await anyio.to_thread.run_sync(file.read, min(left, _BLOCK)):
                 left -= len(block)
-                pieces, pending = _split(pending + block)
+                pieces, pending = split_records(pending + block)
                 for piece in pieces:
                     yield piece
+
+
+def _open_all(directory: Path, stack: ExitStack) -> list[tuple[BinaryIO, int]]:
+    """The files with their sizes. If one is rotated away before it is open, this begins again."""
+    for _ in range(_OPEN_ATTEMPTS):
+        with suppress(FileNotFoundError):
+            paths = sorted(directory.glob("log.*"), key=lambda path: int(path.suffix[1:]))
+            files = [stack.enter_context(path.open("rb", buffering=0)) for path in paths]
+            return [(file, os.fstat(file.fileno()).st_size) for file in files]
+        stack.close()
+    return []
 
 
 async def follow_log(container: Container, number: int = 0, offset: int = 0) -> _Pieces:
@@ -51,7 +59,7 @@ async def follow_log(container: Container, number: int = 0, offset: int = 0) -> 
                 pending, polls, last_round = b"", 0, False
                 while True:
                     if block := await anyio.to_thread.run_sync(file.read, _BLOCK):
-                        pieces, pending = _split(pending + block)
+                        pieces, pending = split_records(pending + block)
                         for piece in pieces:
                             yield piece
                     elif last_round:
@@ -67,7 +75,7 @@ async def follow_log(container: Container, number: int = 0, offset: int = 0) -> 
         number, offset = number + 1, 0
 
 
-def _split(data: bytes) -> tuple[list[tuple[int, LogChunk]], bytes]:
+def split_records(data: bytes) -> tuple[list[tuple[int, LogChunk]], bytes]:
     """The whole records, and the rest."""
     pieces, at = [], 0
     while (body := at + RECORD.size) <= len(data):
