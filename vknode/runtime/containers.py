@@ -67,7 +67,8 @@ class Containers:
         """Mark what ran before this sandbox. A pod that may not restart runs nothing twice."""
 
         def is_older(facts: Present | None) -> bool:
-            began = getattr(facts, "started_at", None) or getattr(facts, "finished_at", None)
+            began: datetime | None = getattr(facts, "started_at", None)
+            began = began or getattr(facts, "finished_at", None)
             if not (began and started_at):
                 return bool(facts) and moved
             # A time that was restored from the API has lost its fraction of a second.
