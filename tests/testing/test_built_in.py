@@ -27,6 +27,10 @@ class TestProcess(Conformance):
         f"{sys.executable} -m http.server -b 127.0.0.1 {{port}}",
     )
 
+    @pytest.fixture(autouse=True)
+    def _bubblewrap(self):
+        self.config = {"bubblewrap": str(tool_dir("bubblewrap") / "bwrap")}
+
 
 @pytest.mark.containers
 class TestDocker(Conformance):

@@ -1,16 +1,18 @@
 """The checks of the methods that serve users."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 
 import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream
+from anyio.to_thread import run_sync
 
 from vknode.concurrency.generators import closing
 from vknode.contract.access import LogChunk, LogOptions, Stats, Streams
 from vknode.local.ports import reserve_port
 from vknode.testing.checks import IDLE, Manifest
-from vknode.testing.rig import NODE, Rig, demanding
+from vknode.testing.rig import NODE, NotApplicable, Rig, demanding
 
 
 class _Output(ByteSendStream):
@@ -52,6 +54,31 @@ async def logs(rig: Rig, manifest: Manifest, expected: bytes = b"hello\n") -> No
     await rig.poll(shown, lambda: "logs must show what the command has printed, newline included")
 
 
+async def follow(rig: Rig, manifest: Manifest) -> None:
+    read: set[str] = set()
+
+    class Watched(LogOptions):
+        def __getattribute__(self, name: str) -> object:
+            read.add(name)
+            return super().__getattribute__(name)
+
+    async def count_lines(options: LogOptions, enough: float = math.inf) -> int:
+        lines = 0
+        async with closing(rig.provider.logs(subject.container, options)) as chunks:
+            async for chunk in chunks:
+                if (lines := lines + chunk.data.count(b"tick")) >= enough:
+                    break
+        return lines
+
+    subject = await rig.launch(manifest("trap exit TERM; while sleep 2; do echo tick; done"))
+    rule = "With options.follow, logs must go on through a silence, until the container ends"
+    wanted = await rig.call(rule, count_lines, LogOptions()) + 2
+    lines = await rig.call(rule, count_lines, Watched(follow=True), wanted)
+    if lines < wanted and "follow" not in read:
+        raise NotApplicable("the provider does not implement options.follow")
+    assert lines >= wanted, rule
+
+
 async def execute(rig: Rig, manifest: Manifest) -> None:
     subject, out, err = await rig.launch(manifest(IDLE)), _Output(), _Output()
     streams = Streams(stdin=_Input([b"\0\xff"]), stdout=out, stderr=err)
@@ -75,7 +102,7 @@ async def attach(rig: Rig, manifest: Manifest) -> None:
 
 
 async def port_forward(rig: Rig, manifest: Manifest, server: str) -> None:
-    port = reserve_port()
+    port = await run_sync(reserve_port)
     subject = await rig.launch(manifest(f"({server.format(port=port)}) & {IDLE}"))
 
     async def answers() -> bool:

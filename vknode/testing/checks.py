@@ -1,5 +1,6 @@
 """The checks of a provider's three required methods, and of those that look after its runs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
@@ -14,6 +15,7 @@ from vknode.testing.rig import NODE, OVER, Rig
 Manifest: TypeAlias = Callable[[str], Object]
 
 IDLE = "trap exit TERM; echo hello; sleep 600 & wait"
+_STUBBORN = "trap '' TERM; sleep 600"
 
 
 async def unknown_key(rig: Rig, manifest: Manifest) -> None:
@@ -25,8 +27,7 @@ async def unknown_key(rig: Rig, manifest: Manifest) -> None:
 
 async def exit_code(rig: Rig, manifest: Manifest) -> None:
     await rig.start(subject := rig.subject(manifest("exit 7")))
-    ended = await rig.expect(subject, (Ended,), "A run whose command has exited must be Ended")
-    code = ended.containers.get("main", ended).exit_code
+    code = await rig.exit_code(subject, "A run whose command has exited must be Ended")
     assert code == 7, f"A command that exits with 7 must be reported so, and not with {code}"
     if not isinstance(rig.provider, Provider) or rig.provider.idempotent_start:
         state = await rig.start(subject)
@@ -48,6 +49,31 @@ async def stop_after_start(rig: Rig, manifest: Manifest) -> None:
     await rig.launch(manifest(IDLE))  # which takes as long as the first would have
     state = await rig.observe(subject)
     assert isinstance(state, OVER), f"A run that is stopped as it starts must not come up: {state}"
+
+
+async def grace(rig: Rig, manifest: Manifest) -> None:
+    """The grace period is longer than any wait here, so it cannot be what ends a run."""
+    period = math.ceil(10 * rig.timeout)
+    pods = manifest(_STUBBORN), manifest(IDLE)
+    for pod in pods:
+        pod["spec"]["terminationGracePeriodSeconds"] = period
+    stubborn, willing = [await rig.launch(pod) for pod in pods]
+    await rig.pause()  # for the shells to set their traps
+    for subject in (stubborn, willing):
+        await rig.call("stop must ask, and return", rig.provider.stop, subject.run, period)
+    await rig.expect(willing, OVER, "A stop with a grace period must send SIGTERM at once")
+    await rig.pause()
+    rule = "A command that ignores SIGTERM must have its grace period"
+    await rig.expect(stubborn, (Running,), rule)
+
+
+async def killed(rig: Rig, manifest: Manifest) -> None:
+    subject = await rig.launch(manifest(_STUBBORN))
+    await rig.pause()
+    await rig.stop(subject, 0)
+    if isinstance(ended := await rig.observe(subject), Ended) and not ended.failure:
+        code = getattr(ended.containers.get("main", ended), "exit_code", None)
+        assert code != 0, "A run that was killed must not have exit code 0, or its pod succeeds"
 
 
 async def same_name(rig: Rig, manifest: Manifest) -> None:

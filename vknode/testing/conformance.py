@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import anyio
 
 from vknode.contract.provider import BaseProvider
-from vknode.testing import access_checks, checks
-from vknode.testing.rig import Rig
+from vknode.contract.run import Run
+from vknode.testing import access_checks, checks, fault_checks, pod_checks
+from vknode.testing.rig import NotApplicable, Rig
 
 _Check = Callable[[Rig, checks.Manifest], Awaitable[None]]
 
@@ -19,8 +21,8 @@ class Conformance:
     """Subclass it as `TestSomething` and set `provider`: pytest then says what the provider gets
     wrong. It needs no cluster, but really starts runs in the back end, and removes them.
 
-    Every test also fails if the event loop is blocked. Those of optional methods that the
-    provider does not implement are skipped, with that reason.
+    Every test also fails if the event loop is blocked. A test is skipped, with the reason, if it
+    is about something optional that the provider lacks, or needs a hook that the class lacks.
     """
 
     provider: type[BaseProvider]
@@ -48,12 +50,51 @@ class Conformance:
             "status": {"phase": "Pending"},
         }
 
+    def hold_queue(self) -> AbstractContextManager[object]:
+        """A hook: inside this `with` block, the back end accepts runs but starts none."""
+        raise NotImplementedError
+
+    def cut_off(self) -> AbstractContextManager[object]:
+        """A hook: inside this `with` block, the back end cannot be reached, but its runs go on."""
+        raise NotImplementedError
+
+    def forget(self, run: Run) -> None:
+        """A hook: return once the run has ended by itself, and the back end has dropped it."""
+        raise NotImplementedError
+
     def test_an_unknown_key_is_gone_and_can_be_stopped(self, tmp_path: Path) -> None:
         self._run(tmp_path, checks.unknown_key)
 
     def test_an_exit_code_is_reported_and_final(self, tmp_path: Path) -> None:
-        self._need(self.runs_commands, "the provider runs no commands")
-        self._run(tmp_path, checks.exit_code)
+        self._run_commands(tmp_path, checks.exit_code)
+
+    def test_the_grace_period_is_kept(self, tmp_path: Path) -> None:
+        self._run_commands(tmp_path, checks.grace)
+
+    def test_a_killed_run_has_not_succeeded(self, tmp_path: Path) -> None:
+        self._run_commands(tmp_path, checks.killed)
+
+    def test_variables_reach_the_container(self, tmp_path: Path) -> None:
+        self._run_commands(tmp_path, pod_checks.variables)
+
+    def test_mounts_reach_the_container(self, tmp_path: Path) -> None:
+        self._run_commands(tmp_path, pod_checks.mounts)
+
+    def test_changed_files_reach_the_container(self, tmp_path: Path) -> None:
+        self._run_commands(tmp_path, pod_checks.updated_files, "update")
+
+    def test_init_containers_run(self, tmp_path: Path) -> None:
+        self._run_commands(tmp_path, pod_checks.init_containers)
+
+    def test_a_queued_run_is_cancelled(self, tmp_path: Path) -> None:
+        hook = self._hook("hold_queue")
+        self._run(tmp_path, partial(fault_checks.stop_while_queued, hold_queue=hook))
+
+    def test_an_outage_ends_no_run(self, tmp_path: Path) -> None:
+        self._run(tmp_path, partial(fault_checks.outage, cut_off=self._hook("cut_off")))
+
+    def test_a_forgotten_run_is_not_gone(self, tmp_path: Path) -> None:
+        self._run_commands(tmp_path, partial(fault_checks.forgotten, forget=self._hook("forget")))
 
     def test_stop_and_remove_can_be_repeated(self, tmp_path: Path) -> None:
         self._run(tmp_path, checks.repeated_stop)
@@ -80,6 +121,9 @@ class Conformance:
         simulated = partial(access_checks.logs, expected=b"")
         self._run(tmp_path, access_checks.logs if self.runs_commands else simulated, "logs")
 
+    def test_follow(self, tmp_path: Path) -> None:
+        self._run_commands(tmp_path, access_checks.follow, "logs")
+
     def test_exec(self, tmp_path: Path) -> None:
         self._run(tmp_path, access_checks.execute, "exec")
 
@@ -102,7 +146,19 @@ class Conformance:
             async with rig.running():
                 await check(rig, self.manifest)
 
-        anyio.run(run)
+        try:
+            anyio.run(run)
+        except NotApplicable as reason:
+            self._need(False, str(reason))
+
+    def _run_commands(self, directory: Path, check: _Check, method: str = "start") -> None:
+        self._need(self.runs_commands, "the provider runs no commands")
+        self._run(directory, check, method)
+
+    def _hook(self, name: str) -> Any:
+        defined = getattr(type(self), name) is not getattr(Conformance, name)
+        self._need(defined, f"the test class does not define the hook {name}")
+        return getattr(self, name)
 
     def _need(self, condition: bool, otherwise: str) -> None:
         import pytest  # the rest of `vknode.testing` works without it

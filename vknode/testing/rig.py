@@ -25,12 +25,17 @@ from vknode.pods.status.pod import pod_status
 from vknode.providers.loading import check_provider, provider_config
 from vknode.runtime.base import ContainerRuntime
 from vknode.telemetry.watchdog import watch_event_loop
+from vknode.testing.blocking import reporting_blocking_calls
 from vknode.values import timestamp
 
 T = TypeVar("T")
 
 NODE = "conformance"
 OVER = (Ended, Gone)
+
+
+class NotApplicable(Exception):
+    """The check is about something that the provider does not claim to do."""
 
 
 @dataclass
@@ -55,7 +60,7 @@ class Rig:
     def __init__(
         self, cls: type[BaseProvider], config: Object, directory: Path, timeout: float
     ) -> None:
-        self._cls, self._timeout = check_provider(cls), timeout
+        self._cls, self.directory, self.timeout = check_provider(cls), directory, timeout
         self._subjects: list[Subject] = []
         self._lifespan = AsyncExitStack()
         self._context = Context(
@@ -73,7 +78,7 @@ class Rig:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         stacks: list[str] = []
-        with ungrouped():
+        with ungrouped(), reporting_blocking_calls(stacks.append):
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(watch_event_loop, stacks.append)
                 await anyio.lowlevel.checkpoint()
@@ -88,8 +93,8 @@ class Rig:
                     await self._lifespan.aclose()
                     tasks.cancel_scope.cancel()
         assert not stacks, (
-            "The provider blocked the event loop for over a second, which can cost the node its"
-            f" lease. Use anyio.to_thread.run_sync for:\n{stacks[0]}"
+            "The provider blocked the event loop, which can cost the node its lease."
+            f" Use anyio.to_thread.run_sync for:\n{stacks[0]}"
         )
 
     async def restart(self) -> None:
@@ -101,15 +106,15 @@ class Rig:
         await self.call("ping must succeed while the back end works", self.provider.ping)
 
     async def call(self, rule: str, method: Callable[..., Awaitable[T]], *arguments: object) -> T:
-        with demanding(rule), anyio.fail_after(self._timeout):
+        with demanding(rule), anyio.fail_after(self.timeout):
             return await method(*arguments)
 
     async def poll(
         self, check: Callable[[], Awaitable[object]], problem: Callable[[], str]
     ) -> None:
-        give_up = anyio.current_time() + self._timeout
+        give_up = anyio.current_time() + self.timeout
         while not await check():
-            assert anyio.current_time() < give_up, f"{problem()} (after {self._timeout:g}s)"
+            assert anyio.current_time() < give_up, f"{problem()} (after {self.timeout:g}s)"
             await anyio.sleep(0.1)
 
     def subject(self, manifest: Object) -> Subject:
@@ -125,11 +130,15 @@ class Rig:
         self._subjects.append(Subject(plain_pod(manifest), run))
         return self._subjects[-1]
 
+    async def pause(self) -> None:
+        """Long enough for a provider that polls its back end to have noticed a change."""
+        await anyio.sleep(min(2 * max(1, self.provider.min_poll_interval), self.timeout))
+
     async def start(self, subject: Subject) -> State:
         provider = self.provider
         with (
             demanding("start must create the run and return its state"),
-            anyio.fail_after(self._timeout),
+            anyio.fail_after(self.timeout),
         ):
             while True:
                 with suppress(RetryLater):
@@ -165,7 +174,17 @@ class Rig:
         await self.expect(subject, (Running,), "A run that was started must come to be Running")
         return subject
 
-    async def stop(self, subject: Subject, grace: float) -> None:
+    async def exit_code(self, subject: Subject, rule: str, container: str = "main") -> int | None:
+        """Once the run has ended."""
+        ended: Ended = await self.expect(subject, (Ended,), rule)
+        return getattr(ended.containers.get(container, ended), "exit_code", None)
+
+    async def stop(
+        self,
+        subject: Subject,
+        grace: float,
+        problem: str = "A run that is stopped must come to be Ended or Gone",
+    ) -> None:
         """Repeat `stop` until the run is over."""
 
         async def over() -> bool:
@@ -175,7 +194,7 @@ class Rig:
                     _noted(subject, state)
             return isinstance(state or await self.observe(subject), OVER)
 
-        await self.poll(over, lambda: "A run that is stopped must come to be Ended or Gone")
+        await self.poll(over, lambda: problem)
 
     async def remove(self, subject: Subject) -> None:
         rule, provider = "{} must accept what is stopped, removed or unknown", self.provider

@@ -8,7 +8,7 @@ from vknode.contract.pod import ClusterDNS, Container, Mount, Pod, containers_of
 from vknode.kube.objects import Object
 from vknode.pods.resolve import env, pull, volumes
 from vknode.pods.resolve.downward import Downward
-from vknode.pods.resolve.sources import Contents, Unresolvable
+from vknode.pods.resolve.sources import Contents, Data, Reference, Unresolvable
 from vknode.pods.resolve.tokens import TokenSpec
 from vknode.runtime.names import hostname
 from vknode.values import parse_quantity
@@ -97,17 +97,18 @@ class Inputs:
         )
 
 
-def plain_pod(manifest: Object) -> Pod:
-    """For a manifest that refers to no other object and mounts nothing."""
-    downward, nothing = Downward(manifest, {}, ()), Contents({}, {})
+def plain_pod(manifest: Object, config_maps: Mapping[str, Data] | None = None) -> Pod:
+    """For a manifest that needs no cluster. Only the volumes of `config_maps` are mounted."""
+    given, specs = config_maps or {}, manifest["spec"].get("volumes", ())
+    contents = Contents({Reference("configMap", name): data for name, data in given.items()}, {})
     return Inputs(
-        contents=nothing,
-        env_contents=nothing,
+        contents=contents,
+        env_contents=contents,
         tokens={},
         services={},
-        downward=downward,
-        volumes=[],
-        with_files=False,
+        downward=Downward(manifest, {}, ()),
+        volumes=[spec for spec in specs if spec.get("configMap", {}).get("name") in given],
+        with_files=bool(given),
         required=(),
         starting=False,
         cluster_dns=ClusterDNS(),
