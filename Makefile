@@ -16,13 +16,13 @@ KIND_GATEWAY = "$$(docker network inspect kind --format='{{range .IPAM.Config}}{
 need = for program in $(1); do command -v $$program >/dev/null || \
 	{ echo "$$program is not on PATH. Install it, or try 'make run', which needs only Python." >&2; exit 1; }; done
 
-.PHONY: run test test-containers test-faults test-kubelet bench lint format pins clean kind-up kind-run kind-deploy kind-down
+.PHONY: run test test-containers test-faults test-kubelet test-slurm bench lint format pins clean kind-up kind-run kind-deploy kind-down
 
 run: $(READY) ## A throwaway cluster with a Ready node. Pass flags as ARGS="...".
 	$(BIN)/vknode dev $(ARGS)
 
 test: $(READY) ## Unit tests, and tests against a real control plane.
-	$(BIN)/pytest -n 4 --dist=loadgroup -m 'not containers and not faults and not kubelet' $(ARGS)
+	$(BIN)/pytest -n 4 --dist=loadgroup -m 'not containers and not faults and not kubelet and not slurm' $(ARGS)
 
 test-containers: $(READY) ## The docker provider, the image and the installed package. It needs root on Linux.
 	$(BIN)/pytest -n 2 --dist=loadfile -m containers $(ARGS)
@@ -32,6 +32,9 @@ test-faults: $(READY) ## Random faults under pod churn. SEEDS=1-20 runs more of 
 
 test-kubelet: $(READY) ## The same pods on a real kubelet and on vknode. It needs root on Debian.
 	$(BIN)/pytest tests/kubelet -m kubelet $(ARGS)
+
+test-slurm: $(READY) ## The slurm provider on real Slurm, sshd and Apptainer. It needs root on Debian.
+	$(BIN)/pytest -n 3 tests/slurm -m slurm $(ARGS)
 
 # Without the development tools: structlog would import their `rich`, which users do not have.
 bench: ## The figures of docs/performance.md. See ARGS=--help.

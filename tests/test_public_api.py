@@ -72,7 +72,7 @@ def routes():
 def surface():
     yield from (*python_names(), *metric_names(), *routes(), *GO_SPELLINGS)
     yield from map(flag, DevSettings.model_fields | LeaderSettings.model_fields)
-    for provider in ("mock", "process", "docker", "cluster"):
+    for provider in ("mock", "process", "docker", "cluster", "slurm"):
         fields = find_provider(provider).Config.model_fields
         yield from (f"{provider} config {field.alias or name}" for name, field in fields.items())
 

@@ -9,7 +9,7 @@ from tests.support.space import container
 from vknode.pods.fields import FIELDS, ROWS, field_warnings, parent_for
 from vknode.providers.loading import find_provider
 
-PROVIDERS = ("mock", "process", "docker", "cluster")
+PROVIDERS = ("mock", "process", "docker", "cluster", "slurm")
 
 
 def fields_in(schemas, name, parent):
@@ -77,7 +77,7 @@ REFUSED = {
 @pytest.mark.parametrize("name", PROVIDERS[1:])
 def test_a_provider_refuses_the_fields_that_the_table_says_and_no_others(name):
     cls = find_provider(name)
-    config = cls.Config.model_construct()
+    config = cls.Config.model_construct(work_dir="/work")
     provider = cls(SimpleNamespace(config=config, owner="o", node_names=["n"]))
 
     def refuses(spec):

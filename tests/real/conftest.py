@@ -57,12 +57,12 @@ class Host:
 
     def serve(self, port):
         """A command that serves the working directory, and logs each request."""
-        if self.provider == "docker":
+        if self.provider != "process":
             return f"httpd -f -vv -p 127.0.0.1:{port}"
         return f"{sys.executable} -c '{_SERVER}' {port}"
 
     def fetch(self, port, path):
-        if self.provider == "docker":
+        if self.provider != "process":
             return ["sh", "-c", f"wget -q http://127.0.0.1:{port}{path}; true"]
         return [sys.executable, "-c", _FETCH, str(port), path]
 

@@ -63,6 +63,8 @@ def _asks_for_something(field: str, holder: Mapping[str, Any]) -> bool:
             return bool(value["type"] != "Unconfined")
         case "hostPort":
             return bool(value != holder["containerPort"])
+        case "mountPropagation" | "recursiveReadOnly":
+            return value not in ("None", "Disabled")
         case "sizeLimit":  # that of a tmpfs is its size
             return holder.get("medium") != "Memory"
     return bool(value)
