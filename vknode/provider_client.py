@@ -281,6 +281,8 @@ class ProviderClient:
                     await leaving.wait()
                 finally:
                     self._up.set(False)
+            if not leaving.is_set():  # as when a task in its task group is cancelled from outside
+                raise RuntimeError("its lifespan has ended by itself")
         except Exception as error:
             self._failure = explain(error)
             raise

@@ -302,6 +302,23 @@ def test_a_failing_lifespan_shows_on_the_node_and_is_entered_again(api, name, st
     assert Flaky.closed
 
 
+def test_a_lifespan_that_cancels_itself_is_entered_again(api, name, start_agent):
+    scopes = []
+
+    class Cancelling(vknode.MockProvider):
+        @asynccontextmanager
+        async def lifespan(self):
+            with anyio.CancelScope() as scope:
+                scopes.append(scope)
+                if len(scopes) == 1:
+                    scope.deadline = anyio.current_time() + 0.1
+                yield
+
+    start_agent(Cancelling, ping_interval="100ms")
+    until(lambda: len(scopes) == 2, "the second lifespan")
+    api.wait_ready(name)
+
+
 def test_a_description_that_kubernetes_would_refuse_shows_on_the_node(api, name, start_agent):
     class Wrong(vknode.MockProvider):
         async def describe_node(self, name):

@@ -1,5 +1,7 @@
 """Probes, hooks and pulls, in virtual time."""
 
+import asyncio
+
 import anyio
 
 from tests.support.space import container
@@ -57,6 +59,17 @@ async def test_a_fault_of_the_back_end_is_no_verdict_on_the_container(bench):
     async with bench.pod(containers=[container(livenessProbe=probe("alive"))]):
         await anyio.sleep(100)
     assert bench.order("stop") == []
+
+
+async def test_a_probe_whose_library_cancels_its_task_harms_nothing_else(bench):
+    async def cancelled():
+        asyncio.current_task().cancel()
+        await anyio.sleep(1)
+
+    bench.answers["ready"] = lambda now: cancelled() if now < 5 else 0
+    async with bench.pod(containers=[container(readinessProbe=probe("ready"))]):
+        await anyio.sleep(15)
+    assert bench.state.containers["main"].ready
 
 
 async def test_deletion_stops_liveness_but_not_readiness(bench):

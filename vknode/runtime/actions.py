@@ -58,11 +58,11 @@ class Actions:
         self.start_slot: AbstractAsyncContextManager[Any] = (
             anyio.Semaphore(limit) if limit else nullcontext()
         )
-        self._calls = calls
+        self.calls = calls
 
     async def call(self, method: Callable[..., Awaitable[T]], run: Run, *arguments: object) -> T:
         call = partial(method, run, *arguments)
-        return await self._calls.call(run.key, call, self.runtime.call_timeout)
+        return await self.calls.call(run.key, call, self.runtime.call_timeout)
 
     def warner(self, run: Run) -> Warn:
         return partial(self.host.bad_answer, run.key)
@@ -83,7 +83,7 @@ class Actions:
         if type(self.runtime).pull is not ContainerRuntime.pull:
             pod = await self.host.resolve(replace(run, container=""), addresses)
             try:
-                await self._calls.call(
+                await self.calls.call(
                     run.key, partial(self.runtime.pull, run, pod), _PULL_DEADLINE
                 )
             except RetryLater:

@@ -190,9 +190,9 @@ class PodWorker:
                 self.observed(run, report)
 
         with scope:
-            state, runtime = await current(), self._actions.runtime
+            state, actions, spec = await current(), self._actions, self._pod.specs[position]
             checker = Checker(
-                runtime, run, self._pod.specs[position], lambda: self.addresses, self.probe_counts
+                actions.runtime, actions.calls, run, spec, lambda: self.addresses, self.probe_counts
             )
             match task.kind, state:
                 case "wake", _:
