@@ -1,6 +1,7 @@
-"""An HTTP proxy in front of the API server, which can refuse, lose answers, stall and cut."""
+"""An HTTPS proxy in front of the API server, which can refuse, lose answers, stall and cut."""
 
 import asyncio
+import ssl
 import threading
 from contextlib import suppress
 
@@ -38,11 +39,13 @@ class Gateway:
 
     async def _serve(self, kubeconfig):
         self._loop = asyncio.get_running_loop()
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(*map(kubeconfig.with_name, ("server.crt", "server.key")))
         async with session(kubeconfig) as self._client:
             server = web.Server(self._handle, handler_cancellation=True, access_log=None)
             runner = web.ServerRunner(server, shutdown_timeout=0.1)
             await runner.setup()
-            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
             self.port = runner.addresses[0][1]
             self._started.set()
             while not self._stopping:  # noqa: ASYNC110

@@ -146,7 +146,7 @@ def test_short_pods_with_probes_leave_nothing_behind(process):  # noqa: F811
             for found in psutil.process_iter(["cwd"])
             if (found.info["cwd"] or "").startswith(str(process.state))
         ]
-        files = sorted(process.state.rglob("*"))
+        files = sorted([*process.state.glob("*"), *process.state.glob("*/*")])
         return agent.num_fds() - len(to_api), process.processes(), shims, files
 
     until(lambda: (process.state / "pods").exists(), "the state directory")

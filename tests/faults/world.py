@@ -29,7 +29,7 @@ class World:
         self._write("token", gateway.token)
         self._write("jobs/mode", "")
         self._write("batch.json", json.dumps({"directory": str(directory / "jobs")}))
-        user, server = {"tokenFile": str(directory / "token")}, f"http://127.0.0.1:{gateway.port}"
+        user, server = {"tokenFile": str(directory / "token")}, f"https://127.0.0.1:{gateway.port}"
         edited(plane.kubeconfig, directory / "kubeconfig", user=user, server=server)
 
     def start_agent(self):
