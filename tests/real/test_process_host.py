@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -102,6 +103,17 @@ def test_no_process_outlives_a_killed_shim(process):
     process.space.wait_phase("Failed")
     assert not escaped.is_running() or escaped.status() == psutil.STATUS_ZOMBIE
     assert process.processes() == []
+
+
+def test_signals_to_a_shim_do_not_damage_its_record_of_the_end(process):
+    script = "trap 'trap \"\" TERM; exit 3' TERM; echo ready; sleep 100 & wait"
+    process.run(process.sh(script), **NEVER)
+    shim, deadline = psutil.Process(record_of(process)["shim"]), time.monotonic() + 30
+    until(lambda: b"ready" in process.kubectl("logs", "p").stdout, "the trap")
+    with suppress(psutil.NoSuchProcess):
+        while shim.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            shim.terminate()
+    assert terminated(process.space.wait_phase("Failed"))["exitCode"] == 3
 
 
 def test_the_sandbox_neither_changes_an_exit_code_nor_hides_a_failed_start(process):

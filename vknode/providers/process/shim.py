@@ -142,16 +142,17 @@ class Shim:
         """Serve until the main process ends, or our directory is removed. Returns how it ended."""
         wake, waker = socket.socketpair()
         waker.setblocking(False)
-        signal.set_wakeup_fd(waker.fileno())
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, lambda *_: self._main.signal(signal.SIGTERM))
-        self._on(wake, partial(wake.recv, _PIECE))
+        signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)  # a handler that did more could be re-entered
+        self._on(wake, partial(self._forward_sigterm, wake))
         while (code := self._reap()) is None:
             if not Path("status.json").exists():
                 self._main.signal(signal.SIGKILL)
             for key, _ in self._selector.select(1):
                 if key.fd in self._selector.get_map():
                     key.data()
+        signal.set_wakeup_fd(-1)  # or a signal would write to the next file with that number
         self._kill_all()
         for stream, end in enumerate(self._main.ends[1:], start=1):
             for _ in range(100):  # without a subreaper, a survivor might write for ever
@@ -165,6 +166,10 @@ class Shim:
 
     def _on(self, source: int | socket.socket, handle: Callable[[], object]) -> None:
         self._selector.register(source, selectors.EVENT_READ, handle)
+
+    def _forward_sigterm(self, wake: socket.socket) -> None:
+        if signal.SIGTERM in wake.recv(_PIECE):
+            self._main.signal(signal.SIGTERM)
 
     def _copy(self, stream: int, end: int) -> bool:
         try:
