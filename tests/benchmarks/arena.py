@@ -62,7 +62,7 @@ def _spawn(command, log, env):
 
 
 @asynccontextmanager
-async def arena(contestant, nodes, *, as_account=False):
+async def arena(contestant, nodes, *, as_account=False, flags=()):
     """Entered when every node is Ready and has its lease."""
     with ControlPlane() as plane:
         kubeconfig = plane.kubeconfig_for("contestant", groups=["system:masters"])
@@ -76,7 +76,7 @@ async def arena(contestant, nodes, *, as_account=False):
             env["APISERVER_CERT_LOCATION"] = str(log.with_name("server.crt"))
             env["APISERVER_KEY_LOCATION"] = str(log.with_name("server.key"))
         await asyncio.sleep(2)  # for the controllers to finish starting
-        with _spawn(command, log, env) as process:
+        with _spawn([*command, *flags], log, env) as process:
             try:
                 async with session(plane.kubeconfig) as client:
                     ring = Arena(plane, client, psutil.Process(process.pid), nodes, log)
@@ -189,6 +189,22 @@ class Arena:
         following.cancel()
         return bound, ready
 
+    async def create_pods(self, count, command):
+        names = [f"pod-{number}" for number in range(count)]
+        await for_all(names, lambda name: self._create_pod(name, command))
+
+    async def run_to_success(self, count, command):
+        version, succeeded = await self._version(), set()
+        await self.create_pods(count, command)
+        async with asyncio.timeout(15 * BURST_TIMEOUT):
+            async for _, pod in watch(self._client, PODS, version):
+                assert pod["status"]["phase"] != "Failed", pod["status"]
+                if pod["status"]["phase"] == "Succeeded":
+                    succeeded.add(pod["metadata"]["name"])
+                if len(succeeded) == count:
+                    return
+        raise ConnectionError("the watch has ended")
+
     async def delete_pods(self, names):
         await for_all(names, lambda name: send(self._client, "DELETE", f"{PODS}/{name}"))
         async with asyncio.timeout(5 * BURST_TIMEOUT):
@@ -198,10 +214,12 @@ class Arena:
     async def _version(self):
         return (await send(self._client, "GET", f"{PODS}?limit=1"))["metadata"]["resourceVersion"]
 
-    async def _create_pod(self, name):
+    async def _create_pod(self, name, command=None):
         node = f"bench-{int(name.partition('-')[2]) % self._nodes}"
         spec = {
             "nodeName": node,
             "containers": [{"name": "main", "image": "example.invalid/app:1"}],
         }
+        if command:
+            spec["containers"][0]["command"], spec["restartPolicy"] = command, "Never"
         await send(self._client, "POST", PODS, {"metadata": {"name": name}, "spec": spec})

@@ -5,6 +5,7 @@ import statistics
 import time
 
 from tests.benchmarks.arena import arena, has_fleets
+from tests.benchmarks.slurm import slurm_jobs, slurm_queue
 
 
 async def nodes(contestant):
@@ -82,5 +83,5 @@ async def churn(contestant):
     return figures
 
 
-COMPARED = [nodes, pods]
-OURS_ALONE = [rest, flood, churn]
+COMPARED = [slurm_jobs, nodes, pods]  # first, so that a missing Slurm is noticed at once
+OURS_ALONE = [slurm_queue, rest, flood, churn]
