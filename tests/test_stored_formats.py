@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from vknode import Ended, FatalError, Settings, plan
+from vknode import Ended, FatalError, File, Settings, plan
 from vknode.contract.run import parse_key, pod_stem
 from vknode.kube.kubeconfig import Target
 from vknode.node.duplicates import DuplicateAgentDetector
@@ -15,6 +15,10 @@ from vknode.providers.cluster.outbound import patch_for
 from vknode.providers.cluster.records import FINALIZER, records_for
 from vknode.providers.process.container import Container
 from vknode.providers.process.logs import read_log
+from vknode.providers.slurm.inbound import state_of
+from vknode.slurm_runner.directory import JobDirectory
+from vknode.slurm_runner.formats import pod_from
+from vknode.slurm_runner.images import Images
 from vknode.state_directory import StateDirectory
 
 OWNER = '{"version": 1, "cluster": "c", "node": "n", "provider": "p"}'
@@ -122,3 +126,45 @@ def test_a_remote_pods_copied_keys_and_finalizer_of_version_1():
     patch = patch_for({"metadata": metadata}, desired)["metadata"]
     assert patch == {"uid": "u", "labels": {"a": None}, "annotations": {"b": None}}
     assert FINALIZER == "vknode/unpublished-end"
+
+
+def test_a_slurm_jobs_pod_of_version_1(tmp_path):
+    (tmp_path / "pod.json").write_text(
+        '{"version": 1, "manifest": {"metadata": {"namespace": "n", "name": "p", "uid": "u"},'
+        ' "spec": {"containers": [{"name": "main", "image": "i"}]}}, "address": "address-of-u",'
+        ' "hostname": "p", "domain": "cluster.local", "images": null, "containers": {"main":'
+        ' {"command": ["c"], "args": [], "env": {"IP": "address-of-u"}, "requests": {},'
+        ' "limits": {}, "mounts": [{"volume": "v", "path": "/v", "sub_path": "",'
+        ' "read_only": true}]}}, "volumes": {"v": {"kind": "secret", "source": {},'
+        ' "files": {"f": ["aGk=", 256]}}}}'
+    )
+    pod = pod_from(JobDirectory(tmp_path).load("pod.json"), ["10.0.0.1"])
+    assert (pod.container("main").env, pod.container("main").mounts[0].path) == (
+        {"IP": "10.0.0.1"},
+        "/v",
+    )
+    assert pod.volumes["v"].files == {"f": File(data=b"hi", mode=0o400)}
+
+
+def test_a_slurm_jobs_state_of_version_1(tmp_path):
+    common = (
+        '"kind": "Ended", "image_id": "", "addresses": [], "restarts": 0, "previous": null,'
+        ' "reason": "", "message": "", "preempted": false, "failure": "", "started_at": null'
+    )
+    (tmp_path / "state.json").write_text(
+        '{"version": 1, "final": true, "interrupted": false, "events": [], "usage": {}, "state": {'
+        f'{common}, "handle": "", "exit_code": null, "finished_at": null, "containers": {{"main":'
+        f' {{{common}, "handle": "vk1-a-b-0-0-0", "exit_code": 3, "containers": {{}},'
+        ' "finished_at": "1970-01-01T00:00:01+00:00"}}}}'
+    )
+    job = {"id": "7", "state": "", "live": False, "stopped": False, "output": ""}
+    ended = state_of(job | {"runner": JobDirectory(tmp_path).load("state.json")})
+    main = ended.containers["main"]
+    assert (ended.failure, main.exit_code, main.handle) == ("", 3, "7-0-0")
+
+
+def test_a_converted_image_of_version_1(tmp_path):
+    (directory := tmp_path / "images/b-1-76a5b76f239e2f8e4dda").mkdir(parents=True)
+    latest = {"version": 1, "path": str(tmp_path), "config": {"Cmd": ["sh"]}, "checked": 1.0}
+    (directory / "latest.json").write_text(json.dumps(latest))
+    assert Images(tmp_path).find("docker://a/b:1", [["user", "password"]], None) == latest

@@ -25,6 +25,10 @@ class Site(Host):
         setup = [*self._config["setup"], *setup]
         return super().start(quick | (settings or {}), variables, setup=setup, **config)
 
+    def configure(self, *, setup=(), **config):
+        """For every agent from now on."""
+        self._config |= config | {"setup": [*self._config["setup"], *setup]}
+
     def wrap(self, command, script):
         """Lines for `setup`, which put a script in front of a command. `$REAL` is the command."""
         (directory := self.directory / "bin").mkdir(exist_ok=True)
@@ -52,7 +56,7 @@ class Site(Host):
 
 @pytest.fixture(scope="session")
 def slurm():
-    with Slurm(accounting=True) as slurm:
+    with Slurm(accounting=True, polls_memory=True) as slurm:
         yield slurm
 
 

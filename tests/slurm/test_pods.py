@@ -104,7 +104,7 @@ def test_resources_become_the_jobs_request(remote):
 
     remote.start(runtime="none", timeLimit="1:00:00", presets={"fast": {"partition": "urgent"}})
     capacity = remote.space.api.wait_ready(remote.space.name)["status"]["capacity"]
-    assert [capacity[name] for name in ("cpu", "memory", "nvidia.com/gpu")] == ["8", "16000Mi", "2"]
+    assert [capacity[name] for name in ("cpu", "memory", "nvidia.com/gpu")] == ["8", "8000Mi", "2"]
     side = needing("side", "600m", "100Mi", restartPolicy="Always")
     output = remote.output(
         needing("main", "1500m", "200Mi", limits={"nvidia.com/gpu": "1"}),

@@ -5,8 +5,10 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from tests.support.engines import require_root, required, run
 from tests.support.tools import tool_dir
@@ -26,7 +28,7 @@ _PACKAGES = {
 }
 _SLURM = """
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost={host}({address})
 SlurmctldPort={ports[0]}
 SlurmdPort={ports[1]}
 SlurmUser=root
@@ -40,9 +42,6 @@ FirstJobId={ports[0]}000
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
-JobAcctGatherType=jobacct_gather/linux
-JobAcctGatherFrequency=task=2
-JobAcctGatherParams=OverMemoryKill
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=200
@@ -55,9 +54,14 @@ KillWait=3
 GresTypes=gpu
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
-NodeName=c1 NodeHostname={host} NodeAddr=127.0.0.1 CPUs={cpus} RealMemory=16000 Gres=gpu:2
+NodeName=c1 NodeHostname={host} NodeAddr={address} CPUs={cpus} RealMemory={cpus}000 Gres=gpu:2
 PartitionName=main Nodes=c1 Default=YES MaxTime=600
 PartitionName=urgent Nodes=c1 PriorityTier=2
+"""
+_MEMORY = """
+JobAcctGatherType=jobacct_gather/linux
+JobAcctGatherFrequency=task=2
+JobAcctGatherParams=OverMemoryKill
 """
 _ACCOUNTING = """
 AccountingStorageType=accounting_storage/slurmdbd
@@ -105,11 +109,15 @@ def prepare():
 
 
 class Slurm:
-    """Call it with a command. It enforces memory by polling, and leaves the cgroups alone."""
+    """Call it with a command. It leaves the cgroups alone."""
 
-    def __init__(self, *, accounting=False, cpus=8, min_job_age=300):
+    def __init__(
+        self, *, accounting=False, polls_memory=False, cpus=8, min_job_age=300, address="127.0.0.1"
+    ):
+        """`address` is that of the host's name, on which slurmctld and slurmd listen."""
         self._programs, self._daemons = prepare(), {}
         self._accounting = accounting
+        self._conf = _SLURM + _ACCOUNTING * accounting + _MEMORY * polls_memory
         self.directory = Path(tempfile.mkdtemp(prefix="slurm-"))
         self.directory.chmod(0o755)
         self._env = os.environ | {"SLURM_CONF": str(self.directory / "slurm.conf")}
@@ -117,6 +125,7 @@ class Slurm:
             "d": self.directory,
             "host": socket.gethostname().partition(".")[0],
             "ports": [reserve_port() for _ in range(5)],
+            "address": address,
             "cpus": cpus,
             "min_job_age": min_job_age,
         }
@@ -192,13 +201,22 @@ class Slurm:
         daemon.kill()
         daemon.wait()
 
-    def pid(self, name):
-        return self._daemons[name].pid
+    @contextmanager
+    def without(self, name):
+        """The sessions of sshd end too."""
+        for session in psutil.Process(self._daemons[name].pid).children():
+            with suppress(psutil.NoSuchProcess):
+                session.kill()
+        self.stop(name)
+        try:
+            yield
+        finally:
+            self.start(name)
 
     def _start_all(self):
         d = self.directory
         files = {
-            "slurm.conf": _SLURM + _ACCOUNTING * self._accounting,
+            "slurm.conf": self._conf,
             "slurmdbd.conf": _SLURMDBD,
             "gres.conf": "Name=gpu File=/dev/null,/dev/zero\n",
             "sshd_config": _SSHD,
@@ -235,4 +253,5 @@ class Slurm:
     def _listens(self, name, port):
         assert self._daemons[name].poll() is None, f"{name} has exited"
         with socket.socket() as client:
-            return client.connect_ex(("127.0.0.1", port)) == 0
+            host = self._values["address"] if name in ("slurmctld", "slurmd") else "127.0.0.1"
+            return client.connect_ex((host, port)) == 0

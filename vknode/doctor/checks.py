@@ -143,7 +143,9 @@ class _Checks:
         try:
             with ungrouped():
                 async with provider.running():
-                    await provider.ping(self._plan.settings.ping_timeout)
+                    timeout = self._plan.settings.ping_timeout
+                    await provider.ping(12 * timeout)  # the first may have to log in
+                    await provider.ping(timeout)
                     description = await provider.describe_node(self._node)
         except Exception as error:
             fix = "check the back end and --provider-config"

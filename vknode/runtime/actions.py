@@ -83,9 +83,7 @@ class Actions:
         if type(self.runtime).pull is not ContainerRuntime.pull:
             pod = await self.host.resolve(replace(run, container=""), addresses)
             try:
-                await self.calls.call(
-                    run.key, partial(self.runtime.pull, run, pod), _PULL_DEADLINE
-                )
+                await self.calls.call(run.key, partial(self.runtime.pull, run, pod), _PULL_DEADLINE)
             except RetryLater:
                 raise
             except Exception as error:

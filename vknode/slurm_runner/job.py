@@ -29,6 +29,7 @@ from vknode.slurm_runner.directory import JobDirectory
 from vknode.slurm_runner.formats import encoded, pod_from
 from vknode.slurm_runner.runtimes import Apptainer, Direct, JobRuntime
 
+_LEAST_GRACE = 1  # as on a kubelet, even a forced deletion runs hooks and sends SIGTERM
 _LOOK_INTERVAL = 1
 _USAGE_INTERVAL = 15
 _EVENTS_KEPT = 50
@@ -93,20 +94,24 @@ class Runner:
         return Run(key=self._directory.path.name, manifest=self._staged["manifest"])
 
     async def run(self) -> Ended:
-        provider, changes = self._provider, Changes(self._changed)
+        provider = self._provider
         async with provider.lifespan(), anyio.create_task_group() as tasks:
             await tasks.start(self._heed_slurm)
-            await tasks.start(sessions.serve, provider, self._run)
-            await provider.start(self._run, await self._resolve(self._run, ()))
-            while True:
-                await self._heed_agent()
-                state = (await provider.observe([self._run]))[self._run.key]
-                assert isinstance(state, Present)
-                if await self._report(state) and isinstance(state, Ended):
-                    tasks.cancel_scope.cancel()
-                    return state
-                await changes.wait(_LOOK_INTERVAL)
-        raise AssertionError("unreachable")
+            async with sessions.serving(provider, self._run):
+                ended = await self._run_pod()
+            tasks.cancel_scope.cancel()
+        return ended
+
+    async def _run_pod(self) -> Ended:
+        changes = Changes(self._changed)
+        await self._provider.start(self._run, await self._resolve(self._run, ()))
+        while True:
+            await self._heed_agent()
+            state = (await self._provider.observe([self._run]))[self._run.key]
+            assert isinstance(state, Present)
+            if await self._report(state) and isinstance(state, Ended):
+                return state
+            await changes.wait(_LOOK_INTERVAL)
 
     async def _resolve(self, run: Run, addresses: Sequence[str]) -> Pod:
         return pod_from(self._staged, addresses)
@@ -124,7 +129,7 @@ class Runner:
         try:
             grace, staged = await run_sync(self._read_requests)
             if grace:
-                worker.stop_within(float(grace))
+                worker.stop_within(max(float(grace), _LEAST_GRACE))
             elif staged:
                 self._staged = staged
                 await self._provider.update(self._run, await self._resolve(self._run, ()))

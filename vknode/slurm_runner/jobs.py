@@ -46,24 +46,25 @@ class Jobs:
         if ((directory := self.directory(key)).path / "pod.json").exists():
             directory.store("pod.json", pod)
 
-    def stop(self, key: str, grace: float, listed: bool) -> None:
+    def stop(self, key: str, grace: float | None, overdue: bool, listed: bool) -> None:
         """A runner looks for `stop` after it has made its claim, so with no claim nothing runs."""
-        directory = self.directory(key)
+        if not ((directory := self.directory(key)).path.exists() or listed):
+            return  # it was never submitted, so spare the controller
         try:
-            directory.write("stop", str(grace))
-        except FileNotFoundError:
-            if not listed:  # it was never submitted, so spare the controller
-                return
+            if grace is not None:
+                directory.write("stop", str(grace))
         except OSError:
-            if grace:  # a full disk must not prevent the kill
+            if grace and directory.path.exists():
                 raise
-        if not (grace and directory.read("claim")):
-            job = directory.read("claim") or directory.read("job")
-            commands.cancel(f"--name={key}", *filter(None, [job]))
+            overdue = True  # a full disk must not prevent the kill
+        if overdue or not directory.read("claim"):
+            commands.cancel(f"--name={key}")
 
     def release(self, key: str) -> None:
-        """The job has ended. It may have been killed before it could do this itself."""
-        self.directory(key).remove_secrets()
+        """The job has ended. If its runner was killed, Slurm may have lost track of its shims."""
+        (directory := self.directory(key)).remove_secrets()
+        for status in directory.path.glob("processes/*/status.json"):
+            status.unlink(missing_ok=True)  # at which a shim kills its container
 
     def remove(self, key: str) -> None:
         if not remove_tree(path := self.directory(key).path):

@@ -127,8 +127,8 @@ def _command(container: Container, image: Mapping[str, Any]) -> list[str]:
 def _options(pod: Pod, container: Container, work: Path, home: str) -> Iterator[str]:
     yield from ("--containall", "--no-init", "--no-umask", "--no-eval", f"--workdir={work}")
     yield from ("--no-mount=home,cwd,hostfs,bind-paths", f"--home={work}:{home}")
-    if not container.manifest.get("securityContext", {}).get("readOnlyRootFilesystem"):
-        yield "--writable-tmpfs"
+    read_only = container.manifest.get("securityContext", {}).get("readOnlyRootFilesystem")
+    yield from ("--no-mount=tmp", "--no-home") if read_only else ("--writable-tmpfs",)
     if pod.hostname:
         yield f"--hostname={pod.hostname}"
     yield from (flag for resource, flag in _GPU_FLAGS.items() if container.limits.get(resource))

@@ -16,7 +16,8 @@ import socket
 import sys
 import threading
 from base64 import b64decode, b64encode
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +33,7 @@ from vknode.errors import explain
 
 _SOCKET = "control"  # in the working directory, whose path is too long for a socket's address
 _LINE_LIMIT = 4 * 2**20
+_LAST_OUTPUT_TIMEOUT = 5
 _BROKEN = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead)
 
 
@@ -52,10 +54,18 @@ def bridge() -> None:
             sys.stdout.buffer.flush()
 
 
-async def serve(provider: Provider, run: Run, task_status: Any) -> None:
-    async with await anyio.create_unix_listener(_SOCKET) as listener:
-        task_status.started()
-        await listener.serve(lambda stream: _Session(stream).serve(provider, run))
+@asynccontextmanager
+async def serving(provider: Provider, run: Run) -> AsyncIterator[None]:
+    """At the end, sessions get a moment to deliver their last output."""
+    listener = await anyio.create_unix_listener(_SOCKET)
+    async with listener, anyio.create_task_group() as sessions:
+        async with anyio.create_task_group() as accepting:
+            accepting.start_soon(
+                listener.serve, lambda stream: _Session(stream).serve(provider, run), sessions
+            )
+            yield
+            accepting.cancel_scope.cancel()
+        sessions.cancel_scope.deadline = anyio.current_time() + _LAST_OUTPUT_TIMEOUT
 
 
 class _Session:
@@ -66,8 +76,8 @@ class _Session:
         self._feed, self._stdin = anyio.create_memory_object_stream[bytes](16)
 
     async def serve(self, provider: Provider, run: Run) -> None:
-        """No session may end the pod."""
-        with suppress(Exception), self._feed, self._stdin:
+        """It lasts until the agent hangs up, so that srun has passed everything on."""
+        with suppress(Exception), self._feed, self._stdin:  # no session may end the pod
             async with self._stream, anyio.create_task_group() as tasks:
                 await self.send(ready=True)
                 request = await self._receive()
@@ -76,7 +86,7 @@ class _Session:
                     await self.send(exit=await self._perform(provider, run, request))
                 except Exception as error:
                     await self.send(error=explain(error))
-                tasks.cancel_scope.cancel()
+                self._stdin.close()
 
     async def send(self, **message: object) -> None:
         async with self._sending:
@@ -93,7 +103,8 @@ class _Session:
                 elif message["stdin"] is None:
                     self._feed.close()
                 else:
-                    await self._feed.send(b64decode(message["stdin"]))
+                    with suppress(anyio.BrokenResourceError):  # the command has ended
+                        await self._feed.send(b64decode(message["stdin"]))
         session.cancel()
 
     async def _perform(self, provider: Provider, run: Run, request: dict[str, Any]) -> int:

@@ -50,7 +50,9 @@ def _ended(job: Mapping[str, Any], report: Waiting | Running | Ended | None) -> 
     ended = replace(ended, containers=report.containers if report else {})
     if job["stopped"] and job["state"] in ("", "CANCELLED", "COMPLETED", "FAILED"):
         return ended
-    if job["state"] in _FAILURES:
+    if "exceeded memory limit" in job["output"]:  # where Slurm polls, instead of using cgroups
+        failure, what = _FAILURES["OUT_OF_MEMORY"]
+    elif job["state"] in _FAILURES:
         failure, what = _FAILURES[job["state"]]
     elif report and job["runner"].get("interrupted"):
         failure, what = "Interrupted", "it was told to stop outside Kubernetes"
@@ -67,7 +69,7 @@ def _ended(job: Mapping[str, Any], report: Waiting | Running | Ended | None) -> 
 def _report(job: Mapping[str, Any]) -> Any:
     """A damaged file counts as none."""
     try:
-        return _decoded(job["runner"]["state"], job["id"])
+        return replace(_decoded(job["runner"]["state"], job["id"]), handle=job["id"])
     except (AttributeError, KeyError, TypeError, ValueError):
         return None
 
@@ -75,7 +77,8 @@ def _report(job: Mapping[str, Any]) -> Any:
 def _decoded(given: Mapping[str, Any], job_id: str) -> Any:
     """A container's id is the job's, with the container's position and attempt."""
     fields = {name: value for name, value in given.items() if name != "kind"}
-    fields["handle"] = "-".join([job_id, *fields["handle"].split("-")[4:]])
+    if fields["handle"]:
+        fields["handle"] = "-".join([job_id, *fields["handle"].split("-")[4:]])
     fields["containers"] = {n: _decoded(state, job_id) for n, state in given["containers"].items()}
     fields["previous"] = given["previous"] and _decoded(given["previous"], job_id)
     for name in fields.keys() & {"started_at", "finished_at"}:

@@ -101,7 +101,8 @@ class Channel:
     async def _boot(self, root: str) -> None:
         runner = await runner_path(self._config)
         script = with_setup(self._config, "-c", _BOOT, self._config.work_dir, runner, root)
-        await self._write(f"{{\n{script}}}\n".encode())
+        with suppress(LinkError):  # the read will say why
+            await self._write(f"{{\n{script}}}\n".encode())
         while (line := await self._read_line()) not in (b"vknode has", b"vknode needs"):
             pass  # a login script's banner
         if line.endswith(b"needs"):

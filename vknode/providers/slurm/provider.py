@@ -1,6 +1,7 @@
 """Pods as Slurm jobs. A runner inside each job does the kubelet's work there."""
 
 import hashlib
+import math
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
@@ -35,6 +36,7 @@ from vknode.providers.slurm.outbound import image_source, staged
 from vknode.providers.slurm.queue import Queue
 
 _CONCURRENT_COMMANDS = 4
+_KILL_PATIENCE = 10
 _LAST_LINES_TIMEOUT = 5
 _MAX_PODS = 10_000
 
@@ -61,6 +63,7 @@ class SlurmProvider(Provider):
         self._queue = Queue(context, self._link, self._root)
         self._commands = anyio.Semaphore(_CONCURRENT_COMMANDS)
         self._limits: dict[tuple[str | None, ...], tuple[float, str]] = {}
+        self._deadlines: dict[str, float] = {}
         self._readers: dict[anyio.Event, str] = {}
 
     @asynccontextmanager
@@ -110,12 +113,19 @@ class SlurmProvider(Provider):
         return {key: state for key, state in states if state}
 
     async def stop(self, run: Run, grace: float) -> State | None:
+        """The runner keeps the deadline. scancel would signal its hooks too, so that comes last."""
         if isinstance(state := self._queue.states.get(run.key), Ended):
             await self._link.call("release", key=run.key)
             return state
+        now, known = anyio.current_time(), self._deadlines.get(run.key, math.inf)
+        request = {
+            "grace": grace if now + grace < known else None,
+            "overdue": now > known + _KILL_PATIENCE,
+            "listed": not isinstance(state, Gone | None),
+        }
         async with self._commands:
-            listed = not isinstance(state, Gone | None)
-            await self._link.call("stop", key=run.key, grace=grace, listed=listed)
+            await self._link.call("stop", key=run.key, **request)
+        self._deadlines[run.key] = min(known, now + grace)
         return (await self.observe([run])).get(run.key)
 
     async def remove(self, run: Run) -> None:
@@ -125,6 +135,7 @@ class SlurmProvider(Provider):
         async with self._commands:
             await self._link.call("remove", key=run.key)
         self._queue.removed(run.key)
+        self._deadlines.pop(run.key, None)
 
     async def discover(self) -> Iterable[Run]:
         await self.ping()
@@ -195,6 +206,8 @@ class SlurmProvider(Provider):
         for spec in (*manifest["spec"].get("initContainers", ()), *manifest["spec"]["containers"]):
             if spec.get("volumeDevices"):
                 yield "volumeDevices are not supported"
+            if any(m.get("recursiveReadOnly") == "Enabled" for m in spec.get("volumeMounts", ())):
+                yield "recursiveReadOnly is not supported"
             if self._config.runtime == "none":
                 if not spec.get("command"):
                     yield f"container {spec['name']} has no command, and images are ignored here"
