@@ -1,9 +1,10 @@
 """Where vknode differs from a kubelet on purpose. docs/kubelet-parity.md shows the same list."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from tests.kubelet.observation import applicable, without
-from tests.kubelet.scenario import BOTH, DOCKER
+from tests.kubelet.scenario import ALL, DOCKER, LOCAL
 
 
 @dataclass(frozen=True)
@@ -29,19 +30,19 @@ _WARNED = {"pod/event.FieldsIgnored": "Warning"}
 
 DIFFERENCES = [
     Difference(
-        BOTH,
+        LOCAL,
         "A pod that asks for a device or extended resource that the node lacks waits as `Refused`.",
         "A kubelet runs it without the device, and the workload fails later or runs far slower.",
         {"admission-a_device_that_the_node_lacks": _REFUSED},
     ),
     Difference(
-        BOTH,
+        ALL,
         "A pod with a `runtimeClassName` waits as `Refused`.",
         "There are no runtime handlers, and to run it without one could drop a sandbox it needs.",
         {"admission-an_unknown_runtime_handler_holds_the_pod": _REFUSED},
     ),
     Difference(
-        BOTH,
+        ALL,
         "An in-place resize shows `PodResizePending` with the reason `Infeasible`.",
         "Resizing is not implemented.",
         {
@@ -65,7 +66,7 @@ DIFFERENCES = [
         {"security-strict_never_adds_the_images_groups": _ran("1000 1000 groups 10 1000")},
     ),
     Difference(
-        BOTH,
+        LOCAL,
         "`recursiveReadOnly` is carried out, for `Enabled` and for `IfPossible`.",
         "The reference cannot do it only because its containerd is older than 2.0.",
         {
@@ -74,7 +75,7 @@ DIFFERENCES = [
         },
     ),
     Difference(
-        BOTH,
+        ALL,
         "A container's status has no `volumeMounts`.",
         "A provider does not report how it has mounted a volume, and vknode does not guess.",
         {
@@ -97,6 +98,42 @@ DIFFERENCES = [
         },
     ),
 ]
+
+NOT_ON_SLURM = {
+    "Admission is Slurm's: a pod that does not fit waits in its queue, or is refused by sbatch.": (
+        "admission-*_is_refused admission-*_request_counts admission-a_device_* admission-a_host_*"
+        " admission-the_node_* admission-running_* admission-an_extended_* admission-a_restarted_*"
+        " environment-an_unset_limit_* security-an_unsafe_sysctl_*"
+    ),
+    "A job is submitted only once the variables and volumes of all its containers resolve.": (
+        "environment-a_key_of_binary_* environment-a_missing_secret_* volumes-an_empty_variable_*"
+    ),
+    "Containers run as the Slurm user, and fields that ask otherwise draw `FieldsIgnored`.": (
+        "security-a_containers_user_* security-supplemental_* security-non_root_holds_a_root_*"
+        " security-privilege_* security-host_* probes-*_and_user lifecycle-any_user_*"
+        " volumes-fs_group_* volumes-a_token_belongs_* volumes-a_token_is_open_*"
+    ),
+    "Volumes are on the shared file system, with no tmpfs, claims or `recursiveReadOnly`.": (
+        "volumes-*_tmpfs* volumes-a_memory_* volumes-the_downward_api_gives_files"
+        " storage-*claim* storage-recursive_*"
+    ),
+    "There are no ephemeral containers.": "kubectl-debug_* kubectl-an_ephemeral_*",
+    "Apptainer sets no variable whose name is not an identifier, and draws `FieldsIgnored`.": (
+        "environment-unusual_names_*"
+    ),
+    "Apptainer cannot mount `/dev/termination-log`. Another `terminationMessagePath` works.": (
+        "lifecycle-termination_message_is_read lifecycle-termination_message_keeps_its_end"
+    ),
+    "A command that is missing ends in `StartError`, but after the Event `Started`.": (
+        "lifecycle-a_missing_command_*"
+    ),
+}
+"""Why a scenario that runs on `process` does not on `slurm`, with patterns of their ids."""
+
+
+def applies(provider, scenario):
+    patterns = " ".join(NOT_ON_SLURM.values()).split() if provider == "slurm" else ()
+    return provider in scenario.on and not any(fnmatchcase(scenario.id, p) for p in patterns)
 
 
 def expected_of(provider, scenario, kubelet):

@@ -10,6 +10,11 @@ _STATUS_LISTS = ("initContainerStatuses", "containerStatuses", "ephemeralContain
 _EVENTS_PER_CONTAINER = ("Pulling", "Pulled", "Created", "Started", "Killing")
 _VKNODE_CONDITIONS = ("vknode/Run",)
 _IMAGE_FACTS = ("*.image", "*.imageID", "*/event.Pulling.*", "*/event.Pulled.*")
+_JOB_FACTS = ("*/event.Queued", "*/event.Submitted", "*/event.Killing.pod", "*.containerID")
+_LEFT_OUT = {
+    "process": _IMAGE_FACTS,
+    "slurm": (*_IMAGE_FACTS, *_JOB_FACTS),
+}
 _POD_ADDRESS = re.compile(r"\b10\.88\.\d+\.\d+\b")
 _UID = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
 
@@ -129,8 +134,8 @@ def without(facts, patterns):
 
 
 def applicable(facts, node):
-    """The facts that mean something on this kind of node: `process` has no images."""
-    return without(facts, _IMAGE_FACTS if node == "process" else ())
+    """The facts that mean something on this kind of node."""
+    return without(facts, _LEFT_OUT.get(node, ()))
 
 
 def render(facts):

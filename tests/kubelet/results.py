@@ -10,6 +10,7 @@ from tests.kubelet.differences import expected_of
 from tests.kubelet.lab import images, programs
 from tests.kubelet.lab.supervisor import exclusive, supervised
 from tests.kubelet.observation import render
+from tests.support import slurm
 from tests.support.tools import CACHE
 
 _LAB_TIMEOUT = 1200
@@ -64,6 +65,8 @@ class Results:
     def _run_lab(self, node, job):
         programs.prepare()
         images.catalogue()
+        if node == "slurm":
+            slurm.prepare()
         logs = self.logs(node)
         logs.mkdir(exist_ok=True)
         (logs / "job.json").write_text(json.dumps(job))

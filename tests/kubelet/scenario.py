@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tests.kubelet.points import succeeded
 
-BOTH = ("docker", "process")
+ALL = ("docker", "process", "slurm")
+LOCAL = ("docker", "process")
 DOCKER = ("docker",)
 KUBELET_ONLY = ()
 OUTCOME = ("*/phase", "*/reason", "*.state", "*.log")
@@ -33,7 +34,7 @@ class Scenario:
     """Called with a `Trial`."""
     shows: tuple[str, ...]
     """Pieces of text that the kubelet's observation must hold, or the scenario proves nothing."""
-    on: tuple[str, ...] = BOTH
+    on: tuple[str, ...] = ALL
     stage: Stage = Stage.BUSY
     slow: bool = False
     """It waits for a back-off or a period, so it starts before the others."""

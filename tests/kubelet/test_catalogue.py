@@ -2,9 +2,9 @@
 
 import re
 
-from tests.kubelet.differences import DIFFERENCES
+from tests.kubelet.differences import DIFFERENCES, NOT_ON_SLURM, applies
 from tests.kubelet.results import flaws
-from tests.kubelet.scenario import load_scenarios
+from tests.kubelet.scenario import ALL, load_scenarios
 from tests.support.agents import ROOT
 
 SCENARIOS = {scenario.id: scenario for scenario in load_scenarios()}
@@ -32,7 +32,7 @@ def test_every_difference_is_asserted_by_scenarios_that_run():
     for difference in DIFFERENCES:
         assert difference.instead, difference.what
         for name in difference.instead:
-            assert set(difference.on) <= set(SCENARIOS[name].on), name
+            assert all(applies(provider, SCENARIOS[name]) for provider in difference.on), name
 
 
 def test_the_docs_list_the_same_differences():
@@ -43,3 +43,12 @@ def test_the_docs_list_the_same_differences():
         f"| {', '.join(f'`{name}`' for name in entry.on)} | {entry.what} | {entry.why} |"
         for entry in DIFFERENCES
     ]
+
+
+def test_the_docs_say_what_is_left_out_on_slurm_and_how_many_run():
+    page = (ROOT / "docs/kubelet-parity.md").read_text()
+    assert [why for why in NOT_ON_SLURM if f"- {why}\n" not in page] == []
+    counts = [sum(applies(node, scenario) for scenario in SCENARIOS.values()) for node in ALL]
+    assert re.findall(r"(\d+)\s(?:scenarios for|also apply to|to) `", page) == list(
+        map(str, counts)
+    )

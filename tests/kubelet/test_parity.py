@@ -4,18 +4,18 @@ import difflib
 
 import pytest
 
-from tests.kubelet.differences import DIFFERENCES, expected_of
+from tests.kubelet.differences import DIFFERENCES, applies, expected_of
 from tests.kubelet.observation import applicable, render
 from tests.kubelet.results import flaws
-from tests.kubelet.scenario import BOTH, load_scenarios
+from tests.kubelet.scenario import ALL, load_scenarios
 
 pytestmark = pytest.mark.kubelet
 
 CASES = [
     pytest.param(provider, scenario, id=f"{provider}-{scenario.id}")
-    for provider in BOTH
+    for provider in ALL
     for scenario in load_scenarios()
-    if provider in scenario.on
+    if applies(provider, scenario)
 ]
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import subprocess
+import sys
 import time
 
 from tests.kubelet.lab import layout
@@ -158,7 +159,8 @@ class Trial:
     def _remember(self, written):
         if written and written["kind"] == "Pod":
             metadata = written["metadata"]
-            self._written[metadata["name"]] = int(metadata["resourceVersion"])
+            # A deletion's answer has no version if the node has finished that deletion meanwhile.
+            self._written[metadata["name"]] = int(metadata.get("resourceVersion", sys.maxsize))
 
     def _facts(self, seen, label):
         facts = {f"{label}/{k}": normalise(v, self.namespace) for k, v in seen.facts().items()}

@@ -18,8 +18,6 @@ from tests.kubelet.points import succeeded
 from tests.kubelet.scenario import Scenario, Stage, load_scenarios
 from tests.kubelet.trial import Trial
 
-_CONCURRENCY = 24
-
 
 def _preload_images(trial):
     trial.run(*(sh("true", f"c{i}", image=image) for i, image in enumerate(images.PRELOADED)))
@@ -62,7 +60,7 @@ def main(kind):
         print(f"{stage.name} begins at {time.monotonic() - began:.0f}s", flush=True)
         batch = [scenario for scenario in scenarios if scenario.stage is stage]
         batch.sort(key=lambda scenario: not scenario.slow)
-        with ThreadPoolExecutor(1 if stage is Stage.ALONE else _CONCURRENCY) as pool:
+        with ThreadPoolExecutor(1 if stage is Stage.ALONE else node.concurrency) as pool:
             results.update(pool.map(attempt, batch))
     (layout.LOGS / "results.json").write_text(json.dumps(results, indent=1))
 

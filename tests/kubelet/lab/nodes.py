@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.kubelet.lab import images, layout, programs
 from tests.kubelet.lab.cluster import FEATURE_GATES, write
 from tests.kubelet.lab.supervisor import cgroups
+from tests.support import slurm
 from tests.support.api import condition
 from tests.support.engines import run
 from tests.support.space import Space
@@ -60,6 +61,9 @@ conf_dir = "{root}/cni"
 
 class Node:
     """A subclass starts its container runtime, and gives the command of the node's agent."""
+
+    concurrency = 24
+    """How many scenarios run at a time."""
 
     def __init__(self, cluster):
         self._cluster = cluster
@@ -235,4 +239,16 @@ class Docker(Vknode):
         }
 
 
-NODES = {"kubelet": Kubelet, "docker": Docker, "process": Process}
+class Slurm(Vknode):
+    """With Apptainer. Its node is large enough that no job waits for another."""
+
+    provider, concurrency = "slurm", 14
+
+    def _start_runtime(self):
+        self._slurm = slurm.Slurm(cpus=layout.MAX_PODS, address=layout.NODE_IP).__enter__()
+
+    def _provider_config(self):
+        return _OPEN_GUARDS | self._slurm.config(layout.ROOT / "work")
+
+
+NODES = {"kubelet": Kubelet, "docker": Docker, "process": Process, "slurm": Slurm}

@@ -66,7 +66,9 @@ def a_container_is_resized_in_place(trial):
     trial.note("cpu", cpu(trial.wait(answered)))
 
 
-@scenario("PodResizePending: True Infeasible", "main.restartCount: 0")
+@scenario(
+    "PodResizePending: True Infeasible", "main.restartCount: 0", racy=("*/observedGeneration",)
+)
 def a_resize_beyond_the_node_is_infeasible(trial):
     trial.run(idle(resources={"requests": SMALL}))
     trial.wait(ready & idling)
