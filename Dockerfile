@@ -1,4 +1,4 @@
-# Any image with Python 3.11 or later as python3, and its venv module.
+# Any image with Python 3.11 or later as python3, its venv module, and ssh or apt-get.
 ARG BASE_IMAGE=python:3.13-slim
 
 FROM ${BASE_IMAGE} AS build
@@ -18,6 +18,11 @@ FROM ${BASE_IMAGE}
 # ship the standard library without any.
 RUN python3 -m compileall -q -x '/(tests?|site-packages)/' \
     "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
+# For the slurm provider. ssh refuses to run as a user that has no name.
+RUN command -v ssh || { apt-get update \
+    && apt-get install --yes --no-install-recommends openssh-client \
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/*.bin; }
+RUN echo 'vknode:x:65532:65532::/tmp:/bin/sh' >> /etc/passwd
 COPY --from=build /opt/vknode /opt/vknode
 ENV PATH=/opt/vknode/bin:$PATH XDG_STATE_HOME=/tmp
 # A number, so that the kubelet can verify runAsNonRoot.

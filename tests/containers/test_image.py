@@ -50,6 +50,11 @@ def test_the_packages_are_the_pinned_ones(podman, image):
     assert {package.split("==")[0] for package in unpinned} - {"pip", "setuptools"} == {"vknode"}
 
 
+def test_its_user_can_run_ssh(podman, image):
+    settings = podman("run", "--rm", *LOCKED_DOWN, "--entrypoint=ssh", image, "-G", "login")
+    assert "user vknode\n" in settings
+
+
 def test_no_module_is_compiled_at_start(podman, image):
     script = (
         "from importlib.machinery import SourceFileLoader as Loader\n"

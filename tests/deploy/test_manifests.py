@@ -18,7 +18,7 @@ def allowed(cluster, verb, resource, namespace="default", **more):
     return cluster.api.create(path, review)["status"]["allowed"]
 
 
-@pytest.mark.parametrize(("overlay", "trusted"), [("base", False), ("kind", True)])
+@pytest.mark.parametrize(("overlay", "trusted"), [("base", False), ("kind", True), ("slurm", True)])
 def test_it_applies_cleanly_and_secrets_are_opt_in(cluster, overlay, trusted):
     cluster.apply(DEPLOY / overlay)
     labels = cluster.api.get("/api/v1/namespaces/vknode")["metadata"]["labels"]
