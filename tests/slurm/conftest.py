@@ -38,13 +38,13 @@ class Site(Host):
         return [f"export PATH={directory}:$PATH"]
 
     def job(self, name="p"):
-        """The id of the pod's job, once there is one."""
+        """The id of the pod's latest job, once there is one."""
         wanted = f" {self.space.name}/{name}"
 
         def found():
             return [line for line in self.slurm.jobs("%i %k", "all") if line.endswith(wanted)]
 
-        return until(found, f"the job of {name}")[-1].split()[0]
+        return max(until(found, f"the job of {name}")).split()[0]
 
     def job_files(self):
         return list(self.work.glob("nodes/*/*"))

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.slurm
 OBLIGING = "trap 'exit 0' TERM; echo begun; sleep 600 & wait"
 
 
-def begin(site, **fields):
-    site.run(site.sh(OBLIGING, **fields), restartPolicy="Never")
+def begin(site, restart_policy="Never", **fields):
+    site.run(site.sh(OBLIGING, **fields), restartPolicy=restart_policy)
     site.space.wait_ready()
     until(site.logs, "its first line")
     return site.job()
@@ -67,16 +67,7 @@ def test_a_setup_that_fails_on_the_compute_node(remote):
     assert "no such module" in status["message"]
 
 
-def test_a_pod_that_restarts_gets_another_job(remote):
-    remote.run(remote.sh(OBLIGING))
-    remote.space.wait_ready()
-    remote.slurm("scancel", first := remote.job())
-    until(lambda: remote.job() != first, "another job", 60)
-    pod = remote.space.wait(
-        lambda pod: (
-            pod["status"]["containerStatuses"][0]["restartCount"] == 1
-            and condition(pod)["status"] == "True"
-        ),
-        "the restart",
-    )
-    assert "reason" not in pod["status"]
+def test_the_restart_policy_does_not_bring_a_cancelled_job_back(remote):
+    remote.slurm("scancel", job := begin(remote, restart_policy="Always"))
+    check_failure(remote, "Cancelled")
+    assert remote.job() == job

@@ -175,5 +175,7 @@ def test_slurm_is_asked_at_most_twice_per_interval(remote):
     for number in range(60):
         remote.run(remote.sh("true"), name=f"p{number}")
     until(lambda: len(remote.slurm.jobs()) == 60, "the jobs", 60)
-    remote.space.wait(lambda pod: "Held" in waiting(pod)["message"], "Slurm's reason", "p59")
+    remote.space.wait(
+        lambda pod: "Held" in waiting(pod).get("message", ""), "Slurm's reason", "p59"
+    )
     assert 0 < len(calls.read_text().split()) <= 2 * (time.monotonic() - began)

@@ -182,6 +182,7 @@ class Slurm:
                     *("--no-defaults", "--user=root", f"--datadir={d}/db", "--skip-grant-tables"),
                     *(f"--socket={d}/db.sock", "--bind-address=127.0.0.1", f"--port={ports[3]}"),
                     "--innodb-flush-log-at-trx-commit=0",
+                    f"--tmpdir={d}",  # or it deletes other servers' temporary tables
                 ],
                 ports[3],
             ),
