@@ -49,7 +49,7 @@ async def slurm_jobs(contestant):
 
 
 async def slurm_queue(contestant):
-    """By the controller's own count of requests. One command may make several."""
+    """By the controller's own count of requests. Each squeue or sinfo makes two."""
 
     def requests():
         counts = re.findall(r"(REQUEST_\w+) +\( *\d+\) count:(\d+)", slurm("sdiag"))
