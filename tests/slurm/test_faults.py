@@ -111,7 +111,7 @@ def test_an_outage_evicts_nothing_and_loses_nothing(remote, daemon):
     remote.start(runtime="none")
     run_counted(remote, then=f"until [ -e {remote.directory}/go ]; do sleep 0.1; done")
     for name in ("stays", "goes"):
-        remote.run(remote.idler(), name=name)
+        remote.run(remote.idler(f"sleep {OUTAGE + 600} & wait"), name=name)
     for name in ("p", "stays", "goes"):
         remote.space.wait_ready(name)
     with remote.slurm.without(daemon):

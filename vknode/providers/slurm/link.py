@@ -131,7 +131,7 @@ class Channel:
             await self._process.wait()
         text, code = " ".join(said.decode(errors="replace").split()), self._process.returncode
         if self._config.ssh and code == 255:
-            return f"ssh: {text} Make `ssh {self._config.ssh} true` work with no prompt"
+            return f"{text.rstrip('.')}: make `ssh {self._config.ssh} true` work with no prompt"
         if code == 127:
             return f"{text}: set `python` to Python 3.11 or later, or load a module in `setup`"
         return text or "the connection to the login node is lost"
