@@ -117,7 +117,9 @@ class _Fake(ContainerRuntime):
     def _state(self, run):
         if not (container := self.bench.containers.get(run.key)):
             return Gone()
-        return Ended(exit_code=container[1]) if container[0] <= anyio.current_time() else Running()
+        if container[0] > anyio.current_time():
+            return Running()
+        return Ended(exit_code=container[1], image_id="sha256:1")
 
 
 @pytest.fixture

@@ -29,6 +29,14 @@ async def test_a_crash_loop_backs_off_to_five_minutes_and_ten_good_minutes_reset
     assert len(bench.containers) == 2
 
 
+async def test_a_container_that_is_never_seen_running_has_its_image_id_in_a_back_off(bench):
+    bench.scripts = {"main": [(0, 1)]}
+    async with bench.pod(containers=MAIN):
+        await anyio.sleep(5)
+    main = bench.state.containers["main"]
+    assert (main.reason, main.image_id) == ("CrashLoopBackOff", "sha256:1")
+
+
 async def test_a_failed_init_container_ends_a_pod_that_never_restarts(bench):
     bench.scripts = {"init": [(1, 3)]}
     async with bench.pod(

@@ -268,7 +268,7 @@ def shown(state: ContainerState, name: str, *, restarting: bool) -> Present:
     waiting = idle.waiting_reason or (
         Blocked(reason="CrashLoopBackOff", message=message) if delay else Waiting()
     )
-    return replace(waiting, handle=idle.ended.handle, restarts=idle.attempt, previous=idle.ended)
+    return replace(_filled_in(waiting, idle.ended), restarts=idle.attempt, previous=idle.ended)
 
 
 def attempt_of(state: ContainerState) -> int:
