@@ -25,7 +25,7 @@ test: $(READY) ## Unit tests, and tests against a real control plane.
 	$(BIN)/pytest -n 4 --dist=loadgroup -m 'not containers and not faults and not kubelet and not slurm' $(ARGS)
 
 test-containers: $(READY) ## The docker provider, the image and the installed package. It needs root on Linux.
-	$(BIN)/pytest -n 2 --dist=loadfile -m containers $(ARGS)
+	$(BIN)/pytest -n 3 --dist=loadfile -m containers $(ARGS)
 
 test-faults: $(READY) ## Random faults under pod churn. SEEDS=1-20 runs more of them.
 	$(BIN)/pytest -n 2 -m faults $(ARGS)
