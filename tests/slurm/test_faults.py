@@ -150,20 +150,35 @@ def test_a_pod_goes_on_without_the_agent_and_then_gets_a_new_token(remote):
     until(lambda: token() not in (b"", first), "the new token")
 
 
+def sleepers(seconds):
+    everyone = psutil.process_iter(["cmdline"])
+    return [process for process in everyone if process.info["cmdline"] == ["sleep", seconds]]
+
+
+def runner_of(process):
+    return next(parent for parent in process.parents() if parent.cmdline()[-1] == "job")
+
+
 def test_a_killed_runner_fails_its_pod_and_leaves_no_process(remote):
     remote.start(runtime="none")
     run_counted(remote, then="exec sleep 612")
     remote.space.wait_ready()
-
-    def sleepers():
-        everyone = psutil.process_iter(["cmdline"])
-        return [process for process in everyone if process.info["cmdline"] == ["sleep", "612"]]
-
-    (sleeper,) = until(sleepers, "the command")
-    next(parent for parent in sleeper.parents() if parent.cmdline()[-1] == "job").kill()
+    (sleeper,) = until(lambda: sleepers("612"), "the command")
+    runner_of(sleeper).kill()
     pod = remote.space.wait_phase("Failed")
     assert (pod["status"]["reason"], terminated(pod)["exitCode"]) == ("RunnerFailed", 137)
-    until(lambda: not sleepers(), "the command to end")
+    until(lambda: not sleepers("612"), "the command to end")
+
+
+def test_a_deleted_pod_goes_even_if_its_runner_hangs(remote):
+    remote.start(runtime="none")
+    remote.run(remote.sh("exec sleep 613"), terminationGracePeriodSeconds=1)
+    remote.space.wait_ready()
+    (sleeper,) = until(lambda: sleepers("613"), "the command")
+    runner_of(sleeper).suspend()
+    remote.space.delete()
+    remote.space.wait_gone(timeout=60)
+    until(lambda: not sleepers("613"), "the command to end")
 
 
 def test_slurm_is_asked_at_most_twice_per_interval(remote):

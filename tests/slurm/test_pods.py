@@ -219,6 +219,13 @@ def test_an_image_root_needs_the_guard_of_host_paths(remote):
     remote.space.wait_phase("Succeeded", "local")
 
 
+def test_a_mount_that_must_be_recursively_read_only_is_refused(remote):
+    mounts = [mount("v", readOnly=True, recursiveReadOnly="Enabled")]
+    remote.run(remote.sh("true", volumeMounts=mounts), volumes=[{"name": "v"}])
+    remote.space.wait(lambda pod: "recursiveReadOnly" in waiting(pod).get("message", ""), "why")
+    assert remote.slurm.jobs() == []
+
+
 def test_a_missing_command_is_a_start_error(remote):
     remote.run({"name": "main", "image": remote.image, "command": ["absent"]}, **NEVER)
     pod = remote.space.wait_phase("Failed")

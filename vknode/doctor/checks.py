@@ -28,6 +28,7 @@ from vknode.telemetry.health import health_server
 from vknode.values import timestamp
 
 _OLDEST_MINOR = 29
+_FIRST_PING_FACTOR = 12  # the first ping may have to log in to the back end
 _DRY_RUN = "?dryRun=All"
 _GRANT = "apply deploy/base/rbac.yaml and use its ServiceAccount, or grant the same"
 
@@ -144,7 +145,7 @@ class _Checks:
             with ungrouped():
                 async with provider.running():
                     timeout = self._plan.settings.ping_timeout
-                    await provider.ping(12 * timeout)  # the first may have to log in
+                    await provider.ping(_FIRST_PING_FACTOR * timeout)
                     await provider.ping(timeout)
                     description = await provider.describe_node(self._node)
         except Exception as error:

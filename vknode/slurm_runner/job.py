@@ -24,12 +24,12 @@ from vknode.contract.state import Ended, Present
 from vknode.errors import explain
 from vknode.runtime.actions import Host
 from vknode.runtime.adapter import RuntimeProvider
+from vknode.runtime.containers import LEAST_GRACE
 from vknode.slurm_runner import sessions
 from vknode.slurm_runner.directory import JobDirectory
 from vknode.slurm_runner.formats import encoded, pod_from
 from vknode.slurm_runner.runtimes import Apptainer, Direct, JobRuntime
 
-_LEAST_GRACE = 1  # as on a kubelet, even a forced deletion runs hooks and sends SIGTERM
 _LOOK_INTERVAL = 1
 _USAGE_INTERVAL = 15
 _EVENTS_KEPT = 50
@@ -129,7 +129,7 @@ class Runner:
         try:
             grace, staged = await run_sync(self._read_requests)
             if grace:
-                worker.stop_within(max(float(grace), _LEAST_GRACE))
+                worker.stop_within(max(float(grace), LEAST_GRACE))
             elif staged:
                 self._staged = staged
                 await self._provider.update(self._run, await self._resolve(self._run, ()))

@@ -64,7 +64,7 @@ class Jobs:
         """The job has ended. If its runner was killed, Slurm may have lost track of its shims."""
         (directory := self.directory(key)).remove_secrets()
         for status in directory.path.glob("processes/*/status.json"):
-            status.unlink(missing_ok=True)  # at which a shim kills its container
+            status.unlink(missing_ok=True)  # a shim kills its container once this file is gone
 
     def remove(self, key: str) -> None:
         if not remove_tree(path := self.directory(key).path):

@@ -36,7 +36,7 @@ from vknode.providers.slurm.outbound import image_source, staged
 from vknode.providers.slurm.queue import Queue
 
 _CONCURRENT_COMMANDS = 4
-_KILL_PATIENCE = 10
+_SCANCEL_DELAY = 10  # seconds past the end of the grace period
 _LAST_LINES_TIMEOUT = 5
 _MAX_PODS = 10_000
 
@@ -113,19 +113,19 @@ class SlurmProvider(Provider):
         return {key: state for key, state in states if state}
 
     async def stop(self, run: Run, grace: float) -> State | None:
-        """The runner keeps the deadline. scancel would signal its hooks too, so that comes last."""
+        """The runner stops the pod. scancel would also signal its hooks, so it is a last resort."""
         if isinstance(state := self._queue.states.get(run.key), Ended):
             await self._link.call("release", key=run.key)
             return state
-        now, known = anyio.current_time(), self._deadlines.get(run.key, math.inf)
+        now, deadline = anyio.current_time(), self._deadlines.get(run.key, math.inf)
         request = {
-            "grace": grace if now + grace < known else None,
-            "overdue": now > known + _KILL_PATIENCE,
+            "grace": grace if now + grace < deadline else None,
+            "overdue": now > deadline + _SCANCEL_DELAY,
             "listed": not isinstance(state, Gone | None),
         }
         async with self._commands:
             await self._link.call("stop", key=run.key, **request)
-        self._deadlines[run.key] = min(known, now + grace)
+        self._deadlines[run.key] = min(deadline, now + grace)
         return (await self.observe([run])).get(run.key)
 
     async def remove(self, run: Run) -> None:
