@@ -64,7 +64,7 @@ def metric_names():
 
 
 def routes():
-    backend = SimpleNamespace(spec=SimpleNamespace(node_names=["n"]))
+    backend = SimpleNamespace(spec=SimpleNamespace(first_node="n"))
     table = Routes(None, backend, None, None, 0).table()
     return {f"route {route.method} {route.path.rstrip('/')}" for route in table}
 

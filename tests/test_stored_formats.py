@@ -8,6 +8,7 @@ import pytest
 from vknode import Ended, FatalError, File, Settings, plan
 from vknode.contract.run import parse_key, pod_stem
 from vknode.kube.kubeconfig import Target
+from vknode.node.claim import Claim
 from vknode.node.duplicates import DuplicateAgentDetector
 from vknode.node.handover import Handover
 from vknode.pods.checkpoint import Checkpoint, Stage, read_checkpoint
@@ -56,6 +57,14 @@ async def test_a_leases_instance_of_version_1():
     other = Handover("xyz", lambda: None)
     other.inspect({"metadata": {"annotations": stored}}, renewed_by_another=True)
     assert other.deadline == 25
+
+
+async def test_a_leases_renewal_of_version_1():
+    stored = {"vknode/renewal": '{"version": 1, "time": "then"}'}
+    lease = {"metadata": {}, "spec": {"renewTime": "then", "leaseDurationSeconds": 25}}
+    claim = Claim("abc", lambda: None, None, None)
+    assert stored.items() <= claim.signed(lease)["metadata"]["annotations"].items()
+    claim.inspect(lease | {"metadata": {"annotations": stored}}, renewed_by_another=True)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ from vknode.kube.connection import REQUEST_DEADLINE, Connection, connect
 from vknode.kube.events import Recorder
 from vknode.kubelet_api.server import serve_kubelet_api
 from vknode.node.election import Election
+from vknode.node.managed import ManagedNodes
 from vknode.node.nodes import Nodes
+from vknode.node.own import OwnNodes
 from vknode.plan import Plan, make_plan
 from vknode.pods.controller import PodController
 from vknode.pods.orphans import clear
@@ -48,7 +50,7 @@ async def serve(
 
 def deletion_time(settings: Settings) -> float:
     """How long `--delete-node-on-exit` may take."""
-    return 0.5 + (settings.nodes or 0) / 50
+    return 0.5 + (settings.nodes or sum(group.count for group in settings.node_groups)) / 50
 
 
 class Agent:
@@ -60,6 +62,7 @@ class Agent:
         self._election: Election | None = None
         self._nodes: Nodes | None = None
         self._cluster: Cluster | None = None
+        self._pods: PodController | None = None
 
     def problems(self) -> list[str]:
         """Why the agent is not ready."""
@@ -103,10 +106,9 @@ class Agent:
 
     async def end_workloads(self, timeout: float) -> None:
         """Stop and remove every workload of a throwaway cluster. Call it after `run` has ended."""
-        if cluster := self._cluster:
-            await clear(
-                ProviderClient(self._plan.provider, cluster.uid, cluster.our_addresses), timeout
-            )
+        if (cluster := self._cluster) and self._pods:
+            provider = ProviderClient(self._plan.provider, cluster.uid, cluster.our_addresses)
+            await clear(provider, self._pods.nodes, timeout)
 
     async def _work(self, connection: Connection, cluster: Cluster) -> None:
         with self._plan.bind(cluster) as (sockets, port):
@@ -118,10 +120,12 @@ class Agent:
         plan, client = self._plan, connection.requests
         provider = ProviderClient(plan.provider, cluster.uid, cluster.our_addresses)
         recorder, options = Recorder(client), plan.node_options(cluster, port)
-        nodes = self._nodes = Nodes(
-            connection, recorder, provider, options, plan.timing, plan.instance
-        )
-        pods = PodController(connection, recorder, provider, nodes.find, plan.pod_options(options))
+        pod_options = plan.pod_options(options)
+        pods = PodController(connection, recorder, provider, provider.nodes.get, pod_options)
+        shared = connection, recorder, provider, options, plan.timing, plan.instance
+        selector = plan.node_selector
+        nodes = ManagedNodes(*shared, selector, pods) if selector else OwnNodes(*shared)
+        self._nodes, self._pods = nodes, pods
         try:
             LEADER.set(1)
             async with provider.running(), anyio.create_task_group() as tasks:
@@ -136,7 +140,7 @@ class Agent:
             if not plan.leader_lease:  # an elected successor does not wait, and may be at work
                 with anyio.move_on_after(_RELEASE_DEADLINE, shield=True):
                     await nodes.release()
-            if plan.settings.delete_node_on_exit:
+            if plan.settings.delete_node_on_exit and isinstance(nodes, OwnNodes):
                 with anyio.move_on_after(deletion_time(plan.settings), shield=True):
                     await nodes.delete()
             raise

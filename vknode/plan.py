@@ -14,10 +14,12 @@ from vknode.kube.cluster import Cluster
 from vknode.kube.kubeconfig import Target, find_target
 from vknode.kubelet_api.server import ServerOptions, bind
 from vknode.kubelet_api.tls import TlsOptions
+from vknode.label_selector import LabelSelector
 from vknode.node.controller import NodeTiming
 from vknode.node.desired import NodeOptions
 from vknode.node.election import ElectionTiming, LeaderLease
 from vknode.node.lease import LeaseTiming
+from vknode.node.managed import NodeSelector
 from vknode.pods.controller import PodOptions
 from vknode.provider_client import ProviderSpec
 from vknode.providers.loading import check_provider, find_provider, provider_config, provider_name
@@ -42,6 +44,14 @@ class Plan:
             ping_failure_threshold=settings.ping_failure_threshold,
             status_interval=settings.status_interval,
         )
+
+    @property
+    def node_selector(self) -> NodeSelector | None:
+        """Set if the agent manages Nodes that others create."""
+        if self.provider.node_names:
+            return None
+        labels = LabelSelector(self.settings.manage_nodes or "")
+        return NodeSelector(labels, self.settings.manage_nodes_annotation)
 
     @property
     def leader_lease(self) -> LeaderLease | None:
@@ -100,7 +110,9 @@ class Plan:
             os=settings.os,
             provider_id=settings.provider_id,
             adopt=settings.adopt_node,
-            shares_port=len(self.provider.node_names) > 1,
+            shares_port=len(self.provider.node_names) != 1,
+            groups={name: group for group in settings.node_groups for name in group.node_names},
+            as_written=not self.provider.node_names,
         )
 
     def pod_options(self, node: NodeOptions) -> PodOptions:
@@ -134,16 +146,25 @@ def make_plan(provider: type[BaseProvider] | None, settings: Settings) -> Plan:
 def provider_spec(provider: type[BaseProvider] | None, settings: Settings) -> ProviderSpec:
     cls = check_provider(provider) if provider else find_provider(settings.provider or "mock")
     states = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    name, count = settings.node_name, settings.nodes
-    if cls.single_node and (count or 1) > 1:
-        raise ConfigError(
-            f"--nodes {count}: provider {provider_name(cls)} is a single node; leave it out"
-        )
+    names = _node_names(settings)
+    if cls.single_node and len(names) != 1:
+        flag = "--nodes" if settings.nodes else "node-groups" if names else "--manage-nodes"
+        raise ConfigError(f"{flag}: provider {provider_name(cls)} is a single node; leave it out")
     return ProviderSpec(
         cls=cls,
         name=provider_name(cls),
         config=provider_config(cls, settings.provider_config),
-        node_names=tuple(f"{name}-{n}" for n in range(count)) if count else (name,),
+        node_names=names,
+        first_node=names[0] if names else settings.node_name,
         state_dir=settings.state_dir or Path(states, "vknode", settings.node_name).expanduser(),
         cluster_domain=settings.cluster_domain,
     )
+
+
+def _node_names(settings: Settings) -> tuple[str, ...]:
+    if settings.manage_nodes or settings.manage_nodes_annotation:
+        return ()
+    if settings.node_groups:
+        return tuple(name for group in settings.node_groups for name in group.node_names)
+    name, count = settings.node_name, settings.nodes
+    return tuple(f"{name}-{number}" for number in range(count)) if count else (name,)

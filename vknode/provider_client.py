@@ -47,6 +47,7 @@ from vknode.contract.provider import BaseProvider, Provider, overrides
 from vknode.contract.run import Run
 from vknode.contract.state import RetryLater, State
 from vknode.errors import FatalError, explain
+from vknode.kube.objects import Object
 from vknode.runtime.actions import Host
 from vknode.runtime.adapter import RuntimeProvider
 from vknode.runtime.base import ContainerRuntime
@@ -67,11 +68,14 @@ class ProviderSpec:
     name: str
     config: BaseModel
     node_names: tuple[str, ...]
+    """Those that the agent creates. Empty if it manages Nodes that others create."""
+    first_node: str
+    """Stands for the agent where one name is needed. With no node of its own, `--node-name`."""
     state_dir: Path
     cluster_domain: str = "cluster.local"
 
     def state_directory(self, owner: str) -> StateDirectory:
-        node = self.node_names[0]
+        node = self.first_node
         return StateDirectory(self.state_dir, cluster=owner, node=node, provider=self.name)
 
 
@@ -96,6 +100,8 @@ class ProviderClient:
         self.spec = spec
         self.owner = owner
         self.health = Broadcast(UNDECIDED)
+        self.nodes: dict[str, Object | None] = dict.fromkeys(spec.node_names)
+        """The agent's nodes at present, each as the API server has it."""
         self.on_changed: Callable[[str], None] = lambda key: None
         self.on_node_changed: Callable[[str], None] = lambda name: None
         self.on_event: Callable[[str, str, str, bool], None] = lambda *_: None
@@ -115,6 +121,11 @@ class ProviderClient:
 
     def worker(self, key: str) -> PodWorker | None:
         return self._adapter.workers.get(key) if self._adapter else None
+
+    def release(self, key: str) -> None:
+        """Stop looking after a run, and leave it as it is."""
+        if self._adapter:
+            self._adapter.release(key)
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
         with exit_as_error():
@@ -247,7 +258,6 @@ class ProviderClient:
         spec = self.spec
         context = Context(
             config=spec.config,
-            node_names=spec.node_names,
             node_addresses=tuple(addresses),
             owner=self.owner,
             cluster_domain=spec.cluster_domain,
@@ -258,6 +268,7 @@ class ProviderClient:
                 self.on_event, str(key), as_text(reason), as_text(message), bool(warning)
             ),
             _state_dir=self._state.claim,
+            _nodes=self.nodes,
         )
         try:
             if issubclass(spec.cls, ContainerRuntime):

@@ -221,7 +221,9 @@ class SingleContainers(_Calls, ContainerRuntime):
 @asynccontextmanager
 async def agent(store, kind, *, healthy=True):
     """The pod side of an agent. Cancelling its `scope` is a crash."""
-    spec = ProviderSpec(cls=kind, name="k", config=None, node_names=("n",), state_dir=Path())
+    spec = ProviderSpec(
+        cls=kind, name="k", config=None, node_names=("n",), first_node="n", state_dir=Path()
+    )
     options = PodOptions(workers=2, resync_period=60, host_addresses=(), taint_keys=frozenset())
     connection = SimpleNamespace(requests=store, watches=store)
     provider = ProviderClient(spec, "cluster", ())

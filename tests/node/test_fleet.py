@@ -10,6 +10,7 @@ from tests.support.kubelet import samples
 from tests.support.waiting import until
 from vknode import ConfigError, MockProvider
 from vknode.node.schedule import RenewalSchedule
+from vknode.settings.types import DEFAULT_TAINT
 
 
 @given(st.floats(0, 0.999), st.floats(0, 1e6), st.floats(0, 20))
@@ -58,6 +59,40 @@ def test_a_fleet_shares_its_watches_and_port_and_spreads_its_renewals(
     assert (created["nodes"], created["leases"]) == (20, 20)
     agent.stop()
     assert not any(api.node(node["metadata"]["name"]) for node in nodes)
+
+
+def test_node_groups_have_shapes_of_their_own(api, name, control_plane, start_agent, tmp_path):
+    (config := tmp_path / "vknode.yaml").write_text(f"""
+node-labels: {{zone: a, team: x}}
+node-groups:
+  - name: {name}-small
+    count: 2
+    capacity: {{cpu: 2}}
+  - name: {name}-gpu
+    capacity: nvidia.com/gpu=8
+    labels: {{zone: b}}
+    annotations: {{note: hot}}
+    taints: [gpu=yes:NoSchedule, {{key: spot, effect: PreferNoSchedule}}]
+""")
+    start_agent(config=config, kubeconfig=control_plane.kubeconfig, delete_node_on_exit=True)
+
+    def shape(suffix):
+        node = api.wait_ready(f"{name}-{suffix}")
+        metadata, resources = node["metadata"], node["status"]["allocatable"]
+        taints = {taint["key"] for taint in node["spec"]["taints"]} & {
+            "gpu",
+            "spot",
+            DEFAULT_TAINT.key,
+        }
+        said = (
+            metadata["labels"]["zone"],
+            metadata["labels"]["team"],
+            metadata["annotations"].get("note"),
+        )
+        return resources["cpu"], resources.get("nvidia.com/gpu"), *said, len(taints)
+
+    assert shape("small-0") == shape("small-1") == ("2", None, "a", "x", None, 1)
+    assert shape("gpu-0") == ("64", "8", "b", "x", "hot", 3)
 
 
 def test_a_real_pool_refuses_a_fleet_and_a_nodes_identity_is_told_why_not(start_agent, logs):

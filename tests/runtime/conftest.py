@@ -41,7 +41,7 @@ class Bench:
         manifest = {"metadata": metadata, "spec": spec, "status": status or {}}
         context = Context(
             config=None,
-            node_names=("n",),
+            _nodes={"n": None},
             node_addresses=(),
             owner="o",
             log=structlog.get_logger(),

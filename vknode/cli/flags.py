@@ -25,6 +25,7 @@ class FlagParser(argparse.ArgumentParser):
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
+        without = {*without, "node_groups"}  # too much for a flag
         self._flags = [flag(name) for name in model.model_fields if name not in without]
         for name, field in model.model_fields.items():
             if name in without:

@@ -16,6 +16,6 @@ def main(arguments: Sequence[str]) -> int:
 
     from vknode.agent import deletion_time, serve  # slow, and not needed for help or a bad flag
 
-    if settings.delete_node_on_exit and settings.nodes:
+    if settings.delete_node_on_exit and (settings.nodes or settings.node_groups):
         signals.clean_up = deletion_time(settings)
     return signals.run(lambda: serve(settings=settings))

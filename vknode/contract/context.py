@@ -1,6 +1,6 @@
 """What vknode hands to a provider."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,10 +20,8 @@ class Context:
 
     config: Any
     """An instance of the provider's `Config`, validated from `--provider-config`."""
-    node_names: tuple[str, ...]
-    """The nodes that this provider manages."""
     node_addresses: tuple[str, ...]
-    """The IP addresses that those nodes advertise."""
+    """The IP addresses that the nodes advertise."""
     owner: str
     """Identifies the cluster, and stays the same across restarts."""
     cluster_domain: str = "cluster.local"
@@ -36,6 +34,19 @@ class Context:
     """Ask for `describe_node` to be called again for this node. Safe from any thread."""
     _event: Callable[[str, str, str, bool], None]
     _state_dir: Callable[[], Path]
+    _nodes: Mapping[str, Mapping[str, Any] | None]
+
+    @property
+    def node_names(self) -> tuple[str, ...]:
+        """The nodes that this provider manages. With `--manage-nodes`, they come and go."""
+        return tuple(self._nodes)
+
+    def node(self, name: str) -> Mapping[str, Any] | None:
+        """One of those Nodes as the API server has it, if it exists. Never change it.
+
+        When its annotations change, `describe_node` is called again.
+        """
+        return self._nodes.get(name)
 
     def event(self, key: str, reason: str, message: str, *, warning: bool = False) -> None:
         """Record an Event on the pod of the run with this key. Safe from any thread."""

@@ -45,7 +45,7 @@ class BaseProvider(ABC):
     needs_files: bool = True
     """If False, volumes come with no files, and no token or pull secret is asked for."""
     single_node: bool = False
-    """If True, `--nodes` above 1 is refused. Set it if the back end is one real pool."""
+    """If True, an agent with several nodes is refused. Set it if the back end is one real pool."""
     enforces_capacity: bool = False
     """If True, a pod that does not fit or match the node fails, as on a kubelet. That concerns
     pods that name their node, since the scheduler checks the others."""

@@ -18,6 +18,7 @@ from vknode.kube.errors import ApiError, Conflict, NotFound
 from vknode.node.controller import check_ownership
 from vknode.node.desired import desired_node
 from vknode.node.lease import LEASES
+from vknode.node.managed import NodeSelector
 from vknode.node.patch import new_node
 from vknode.node.readiness import ALLOWED, Health
 from vknode.node.status import NODES
@@ -56,7 +57,7 @@ class _Checks:
         self._plan = plan
         self._client = client
         self._report = report
-        self._node = plan.provider.node_names[0]
+        self._node = plan.provider.first_node
 
     async def run(self) -> None:
         plan = self._plan
@@ -74,7 +75,11 @@ class _Checks:
                 spec = replace(plan.provider, state_dir=Path(directory))
                 provider = ProviderClient(spec, cluster.uid, cluster.our_addresses)
                 await self._secrets(user, provider)
-                await self._registration(cluster, await self._provider(provider))
+                description = await self._provider(provider)
+            if selector := plan.node_selector:
+                await self._matching_nodes(selector)
+            else:
+                await self._registration(cluster, description)
         except (ApiError, OSError) as error:
             fix = "mend any failure above; check --kubeconfig, --context and the network"
             self._report(Finding("FAIL", "connection", explain(error), fix))
@@ -154,6 +159,11 @@ class _Checks:
             return NodeDescription()
         self._report(Finding("ok", "provider", "it answers its ping"))
         return description
+
+    async def _matching_nodes(self, selector: NodeSelector) -> None:
+        nodes = (await self._client.get(NODES))["items"] or ()
+        count = sum(map(selector.matches, nodes))
+        self._report(Finding("ok", "nodes", f"{count} of {len(nodes)} match the selector"))
 
     async def _registration(self, cluster: Cluster, description: NodeDescription) -> None:
         """A dry run goes through the server's admission, NodeRestriction included."""

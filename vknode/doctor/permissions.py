@@ -29,8 +29,8 @@ SECRET_PERMISSIONS = (Permission("secrets", "get"), Permission("serviceaccounts/
 def required_permissions(plan: Plan, *, as_node: bool) -> Iterator[Permission]:
     """A node identity may read a pod's objects only once the pod is bound to its node."""
     settings, names = plan.settings, plan.provider.node_names
-    node = "" if names[1:] else names[0]  # a fleet needs each permission for any name
-    yield Permission("nodes", "list watch create patch", name=node)
+    node = names[0] if len(names) == 1 else ""  # a fleet needs each permission for any name
+    yield Permission("nodes", "list watch create patch" if names else "list watch", name=node)
     yield Permission("nodes/status", "patch", name=node)
     yield Permission("pods", "list watch", field_selector=node and f"spec.nodeName={node}")
     yield Permission("pods", "delete")

@@ -48,7 +48,7 @@ def error_from_response(code: int, body: bytes) -> ApiError:
     if code == 403 and _BEYOND_ITS_NODE.search(message):
         message += (
             " (a node's identity is for that node alone: check --node-name;"
-            " --nodes needs a ServiceAccount)"
+            " --nodes needs a ServiceAccount, as does --manage-nodes)"
         )
     if code == 422 and "metadata.uid: Invalid value" in message:
         return NotFound(code, message)  # another object has taken its name

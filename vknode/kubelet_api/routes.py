@@ -47,8 +47,7 @@ class Routes:
         self._pods = pods
         self._connections = connections
         self._idle_timeout = idle_timeout
-        self._first = provider.spec.node_names[0]
-        self._nodes = frozenset(provider.spec.node_names)
+        self._first = provider.spec.first_node
 
     def table(self) -> list[web.RouteDef]:
         container = "{namespace}/{pod}/{container}"
@@ -169,7 +168,7 @@ class Routes:
         node = request.match_info.get("node", self._first)
         caller = await self._authorizer.authenticate(request)
         await self._authorizer.authorize(caller, "get", node, subresources)
-        if node not in self._nodes:
+        if node not in self._provider.nodes:
             raise web.HTTPNotFound(text="this agent has no such node")
         return node
 

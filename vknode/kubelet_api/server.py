@@ -30,6 +30,7 @@ _KEEP_ALIVE = 90
 _LINE_LIMIT = 1024 * 1024  # a command travels in the query
 _PATH_LIMIT = 1024
 _SHUTDOWN_DEADLINE = 0.3
+_LARGE_CLUSTER = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +68,12 @@ async def serve_kubelet_api(
     provider: ProviderClient,
     pods: Directory,
 ) -> None:
-    node = provider.spec.node_names[0]
+    node = provider.spec.first_node
     tls = Tls(options.tls, node, options.addresses)
     handlers: set[asyncio.Task[Any]] = set()
     connections = Connections(connection_budget())
     app = web.Application(middlewares=[web.middleware(partial(_handle, handlers, connections))])
-    authorizer = Authorizer(client, len(provider.spec.node_names))
+    authorizer = Authorizer(client, len(provider.spec.node_names) or _LARGE_CLUSTER)
     app.add_routes(Routes(authorizer, provider, pods, connections, options.idle_timeout).table())
     runner = web.AppRunner(
         app,

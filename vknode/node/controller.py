@@ -17,7 +17,7 @@ from vknode.node.describe import Undescribed, describe_forever
 from vknode.node.desired import PROVIDER_ANNOTATION, NodeOptions
 from vknode.node.handover import Handover
 from vknode.node.lease import LeaseRenewer, LeaseTiming
-from vknode.node.readiness import PodAccess
+from vknode.node.readiness import NODE_PROBLEM, PodAccess
 from vknode.node.schedule import RenewalSchedule
 from vknode.node.status import StatusInputs, StatusWriter
 from vknode.provider_client import ProviderClient
@@ -54,6 +54,7 @@ class NodeController:
     def __init__(
         self, name: str, shared: Shared, schedule: RenewalSchedule, handover: Handover | None
     ) -> None:
+        self.handover = handover
         self._name = name
         self._schedule = schedule
         self._shared = shared
@@ -93,7 +94,11 @@ class NodeController:
             schedule,
         )
 
-    def start(self, tasks: TaskGroup) -> None:
+    def start_lease(self, tasks: TaskGroup) -> None:
+        if self.lease:
+            tasks.start_soon(supervise, "lease", self.lease.run)
+
+    def start_status(self, tasks: TaskGroup) -> None:
         describe = partial(
             describe_forever,
             self._name,
@@ -105,13 +110,14 @@ class NodeController:
         )
         tasks.start_soon(supervise, "describe", describe)
         tasks.start_soon(supervise, "status", self._status.run)
-        if self.lease:
-            tasks.start_soon(supervise, "lease", self.lease.run)
 
     def observe(self, node: Object | None) -> None:
         """Publish the current Node to this node's tasks. Raises FatalError if it is not ours."""
-        if node:
-            check_ownership(node, self._shared.options, known=uid_of(node) == self._uid.value)
+        options, before = self._shared.options, self._node.value
+        if node and not options.as_written:
+            check_ownership(node, options, known=uid_of(node) == self._uid.value)
+        if node and not (before and annotations_of(before) == annotations_of(node)):
+            self.describe_again()
         self._node.set(node)
         self._uid.set(uid_of(node) if node else None)
 
@@ -129,8 +135,9 @@ class NodeController:
         if not (pods := self._shared.pods.value).allowed:
             return pods.cause
         ready = conditions_of(node).get("Ready", {})
+        in_order = ready.get("status") == "True" or ready.get("reason") == NODE_PROBLEM
         return self._status.failures.cause or (
-            "" if ready.get("status") == "True" else ready.get("message") or "not Ready"
+            "" if in_order else ready.get("message") or "not Ready"
         )
 
 

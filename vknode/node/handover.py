@@ -22,6 +22,7 @@ import anyio
 import structlog
 
 from vknode.kube.objects import Object, annotations_of, conditions_of, with_annotations
+from vknode.telemetry.failures import Throttled
 
 log = structlog.get_logger()
 
@@ -35,10 +36,13 @@ class _Predecessor:
 
 
 class Handover:
-    def __init__(self, instance: str, node: Callable[[], Object | None]) -> None:
+    def __init__(
+        self, instance: str, node: Callable[[], Object | None], throttled: Throttled | None = None
+    ) -> None:
         """`node` returns the current Node that the lease belongs to."""
         self._instance = instance
         self._node = node
+        self._log = throttled or log
         self._predecessor: _Predecessor | None = None
         self._cause = ""
         self.deadline = -math.inf
@@ -51,7 +55,7 @@ class Handover:
         if self.done.is_set():
             return
         instance, duration = _parse(lease)
-        if instance in (None, self._instance) or _expired(lease, self._node()):
+        if instance in (None, self._instance) or has_expired(lease, self._node()):
             self._predecessor, self.deadline = None, -math.inf
         elif renewed_by_another:
             self._predecessor = _Predecessor(annotations_of(lease)[_ANNOTATION], duration)
@@ -74,7 +78,7 @@ class Handover:
             self._predecessor = None
             self.done.set()
             if self._cause:
-                log.info("pods.wait_ended")
+                self._log.info("pods.wait_ended")
 
     def renewal_failed(self) -> None:
         """Start the wait again: what stopped our renewal may have stopped the predecessor's."""
@@ -93,7 +97,7 @@ class Handover:
     def _explain(self, cause: str) -> None:
         if cause != self._cause:
             self._cause = cause
-            log.warning("pods.waiting", cause=cause)
+            self._log.warning("pods.waiting", cause=cause)
 
 
 def _parse(lease: Object) -> tuple[str | None, int]:
@@ -107,7 +111,7 @@ def _parse(lease: Object) -> tuple[str | None, int]:
         return "", lease.get("spec", {}).get("leaseDurationSeconds", 0)
 
 
-def _expired(lease: Object, node: Object | None) -> bool:
+def has_expired(lease: Object, node: Object | None) -> bool:
     """Whether the node controller has found the lease silent, and nobody has renewed it since.
 
     The controller has then done the waiting for us. The wall clocks only rule out an Unknown that

@@ -17,6 +17,7 @@ from vknode.values import parse_quantity
 
 MANAGED_ANNOTATION = "vknode/managed"
 _MANAGED = ("labels", "annotations", "capacity", "conditions")
+_INFO = (("kubernetes.io/os", "operatingSystem"), ("kubernetes.io/arch", "architecture"))
 
 
 def new_node(desired: DesiredNode, now: str) -> Object:
@@ -89,14 +90,16 @@ def _description_patch(
     node: Object, desired: DesiredNode, managed: dict[str, list[str]]
 ) -> tuple[Object, Object]:
     current = node.get("status", {})
-    metadata = {
-        "labels": _map_patch(node["metadata"].get("labels", {}), desired.labels, managed["labels"]),
-        "annotations": _map_patch(
-            annotations_of(node), _annotations(desired), managed["annotations"]
-        ),
-    }
-    status = _resources_patch(current, desired.capacity, managed["capacity"])
-    status["nodeInfo"] = _map_patch(current.get("nodeInfo", {}), desired.node_info, [])
+    labels, node_info = node["metadata"].get("labels", {}), desired.node_info
+    annotations = _map_patch(annotations_of(node), _annotations(desired), managed["annotations"])
+    metadata = {"annotations": annotations}
+    if desired.as_written:
+        status = _missing_resources(current, desired.capacity)
+        node_info = node_info | {field: labels[key] for key, field in _INFO if key in labels}
+    else:
+        metadata["labels"] = _map_patch(labels, desired.labels, managed["labels"])
+        status = _resources_patch(current, desired.capacity, managed["capacity"])
+    status["nodeInfo"] = _map_patch(current.get("nodeInfo", {}), node_info, [])
     if current.get("daemonEndpoints") != desired.endpoints:
         status["daemonEndpoints"] = desired.endpoints
     # Other kinds of address, such as a cloud controller's ExternalIP, are not ours.
@@ -116,6 +119,15 @@ def _resources_patch(current: Object, desired: Mapping[str, str], ours: list[str
         "capacity": _map_patch(capacity, desired, ours, _same_amount),
         "allocatable": _map_patch(allocatable, {**theirs, **desired}, removable, _same_amount),
     }
+
+
+def _missing_resources(current: Object, defaults: Mapping[str, str]) -> Object:
+    """Without these, the scheduler would put no pod on the Node."""
+    allocatable = current.get("allocatable")
+    if allocatable and "pods" in allocatable:
+        return {}
+    pods = current.get("capacity", {}).get("pods", defaults["pods"])
+    return dict.fromkeys(("capacity", "allocatable"), {"pods": pods} if allocatable else defaults)
 
 
 def _is_extended(resource: str) -> bool:
@@ -145,6 +157,8 @@ def _same_amount(first: str, second: str) -> bool:
 
 def _annotations(desired: DesiredNode) -> dict[str, str]:
     record = {"version": 1, **{kind: sorted(getattr(desired, kind)) for kind in _MANAGED}}
+    if desired.as_written:
+        record["capacity"] = []
     return desired.annotations | {MANAGED_ANNOTATION: json.dumps(record, separators=(",", ":"))}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vknode.concurrency.broadcast import Broadcast, Changes
+from vknode.contract.node import NodeDescription
 from vknode.kube.conditions import condition
 from vknode.kube.informer import Informer
 from vknode.kube.objects import Object
@@ -12,6 +13,8 @@ from vknode.provider_client import PingResult
 
 STARTING = "ProviderStarting"
 """The reason of a Ready condition that is False only because nothing is known yet."""
+NODE_PROBLEM = "NodeHasProblem"
+"""The reason when the provider reports a problem of one node. The agent itself is in order."""
 
 
 @dataclass(frozen=True)
@@ -34,21 +37,23 @@ class Health:
     survives_outage: bool
 
 
-def ready_condition(health: Health, undescribed: Undescribed | None) -> Object:
+def ready_condition(health: Health, described: NodeDescription | Undescribed) -> Object:
     """A known failure comes before anything that is still undecided."""
     ping, pods, outage = health.ping, health.pods, outage_condition(health)
     if ping.healthy is False and not outage:
         return condition("Ready", False, "ProviderNotReady", ping.cause)
     if pods.allowed is False:
         return condition("Ready", False, "CannotListPods", pods.cause)
+    if isinstance(described, NodeDescription) and described.problem:
+        return condition("Ready", False, NODE_PROBLEM, described.problem)
     if ping.healthy is None:
         return condition("Ready", False, STARTING, ping.cause)
     if pods.allowed is None:
         return condition("Ready", False, STARTING, pods.cause)
     if outage:
         return condition("Ready", True, "ProviderUnreachable", "its pods run on during the outage")
-    if undescribed:
-        return condition("Ready", False, STARTING, undescribed.cause)
+    if isinstance(described, Undescribed):
+        return condition("Ready", False, STARTING, described.cause)
     return condition("Ready", True, "ProviderReady", "the provider answers its ping")
 
 

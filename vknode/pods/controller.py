@@ -28,6 +28,7 @@ from vknode.kube.objects import Object, full_name_of, phase_of, uid_of
 from vknode.pods import admission, lifecycle
 from vknode.pods.checkpoint import read_checkpoint
 from vknode.pods.entry import PodEntry
+from vknode.pods.index import PodIndex
 from vknode.pods.orphans import Orphans
 from vknode.pods.poller import Poller
 from vknode.pods.reconciler import Reconciler
@@ -68,13 +69,18 @@ class PodController:
         self._by_stem: dict[str, PodEntry] = {}
         self._by_name: dict[str, PodEntry] = {}
         self._by_node: dict[str, set[PodEntry]] = {name: set() for name in names}
+        self.nodes = self._by_node.keys()
+        """Those whose pods are worked on."""
+        self._leaving: set[str] = set()
+        self._elsewhere = PodIndex()
+        selector = f"spec.nodeName={names[0]}" if len(names) == 1 else "spec.nodeName!="
         self._informer = Informer(
             connection.watches,
             "/api/v1/pods",
-            {"fieldSelector": "spec.nodeName!=" if names[1:] else f"spec.nodeName={names[0]}"},
+            {"fieldSelector": selector},
             self._pod_changed,
             key=uid_of,
-            keep=lambda pod: pod["spec"]["nodeName"] in self._by_node,
+            keep=lambda pod: not names or pod["spec"]["nodeName"] in self._by_node,
         )
         self._workers = Controller[str](options.workers, QUEUE_WAIT.observe)
         self._wake = self._workers.queue.add
@@ -98,7 +104,7 @@ class PodController:
             slots=Slots(provider.declared.max_concurrent_starts, self._wake),
             find_node=self._node,
             read_node=lambda name: connection.requests.get(f"/api/v1/nodes/{name}"),
-            pods_on=self._by_node.__getitem__,
+            pods_on=lambda node: self._by_node.get(node, ()),
             taint_keys=options.taint_keys,
         )
         provider.on_changed, provider.on_event = self._poller.hint, self._record_event
@@ -119,7 +125,7 @@ class PodController:
 
     async def run(self) -> None:
         """Work on the pods, once `watch` has listed them."""
-        orphans = Orphans(self._provider, self._poller, self._is_claimed)
+        orphans = Orphans(self._provider, self._poller, self.nodes, self._is_claimed)
         QUEUE_DEPTH.set_function(partial(len, self._workers.queue))
         for phase in ("Pending", "Running", "Succeeded", "Failed"):
             PODS.labels(phase).set_function(partial(self._count, phase))
@@ -140,7 +146,27 @@ class PodController:
         return (pod.run, pod.previous_run) if pod else None
 
     def runs_on(self, node: str) -> list[Run]:
-        return [pod.run for pod in self._by_node[node]]
+        return [pod.run for pod in self._by_node.get(node, ())]
+
+    def take(self, node: str) -> None:
+        """Begin to work on the pods of one more node, as a new agent would."""
+        self._by_node[node] = set()
+        for uid in self._elsewhere.pop_node(node):
+            self._pod_changed(uid, self._informer.objects[uid])
+
+    def release(self, node: str) -> None:
+        """Do nothing more about the pods of a node. Their runs stay as they are."""
+        self._leaving.discard(node)
+        for pod in self._by_node.pop(node, ()):
+            self._reconciler.release(pod)
+            self._forget_name(pod)
+            del self._pods[pod.uid], self._by_stem[pod.stem]
+            self._elsewhere.add(pod.uid, node)
+
+    def release_when_empty(self, node: str) -> None:
+        """For a Node that is deleted. Its pods soon are too, and their runs must then end."""
+        if node in self._by_node:
+            self._leaving.add(node)
 
     def _admit_container(self, run: Run) -> None:
         if why := admission.provider_refusal(dict(run.manifest or {}), self._provider):
@@ -173,18 +199,23 @@ class PodController:
     def _pod_changed(self, uid: str, manifest: Object | None) -> None:
         if pod := self._pods.get(uid):
             pod.manifest, pod.in_api = manifest or pod.manifest, manifest is not None
-        elif manifest:
-            pod = self._add(uid, manifest)
+        elif not manifest:
+            return self._elsewhere.discard(uid)
+        elif (node := manifest["spec"]["nodeName"]) not in self._by_node:
+            return self._elsewhere.add(uid, node)
         else:
-            return
+            pod = self._add(uid, manifest)
         if manifest:
             self._by_name[full_name_of(manifest)] = pod
             self._by_node[pod.node].add(pod)
         else:
             self._by_node[pod.node].discard(pod)
-            if self._by_name.get(name := full_name_of(pod.manifest)) is pod:
-                del self._by_name[name]
+            self._forget_name(pod)
         self._wake(uid)
+
+    def _forget_name(self, pod: PodEntry) -> None:
+        if self._by_name.get(name := full_name_of(pod.manifest)) is pod:
+            del self._by_name[name]
 
     def _add(self, uid: str, manifest: Object) -> PodEntry:
         stem = pod_stem(self._provider.owner, manifest["spec"]["nodeName"], uid)
@@ -214,6 +245,8 @@ class PodController:
                 self._wake(uid)
             await changes.wait(self._period)
             self._resolver.expire(pod.needs for pod in self._pods.values())
+            for node in [node for node in self._leaving if not self._by_node[node]]:
+                self.release(node)
 
     def _node(self, name: str) -> Object:
         if not (node := self._find_node(name)):
@@ -233,4 +266,4 @@ class PodController:
             self._publisher.event(pod, reason, message, warning=warning, container=container)
 
     def _count(self, phase: str) -> int:
-        return sum(phase_of(pod) == phase for pod in self._informer.objects.values())
+        return sum(pod.in_api and phase_of(pod.manifest) == phase for pod in self._pods.values())

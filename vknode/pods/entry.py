@@ -24,6 +24,8 @@ class PodEntry:
     state: PodState
     wake: Callable[[str], None]
     in_api: bool = True
+    released: bool = False
+    """Its node is no longer ours. A turn that is under way ends at its next step."""
     call: anyio.CancelScope | None = None
     """Of the provider call whose result the reconciler has yet to take."""
     result: Done | Failed | None = None

@@ -1,6 +1,6 @@
 """Runs of our nodes that belong to no pod. They are killed and removed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 import anyio
@@ -32,12 +32,17 @@ class _Orphan:
 
 class Orphans:
     def __init__(
-        self, provider: ProviderClient, poller: Poller, claimed: Callable[[KeyParts], bool]
+        self,
+        provider: ProviderClient,
+        poller: Poller,
+        nodes: Collection[str],
+        claimed: Callable[[KeyParts], bool],
     ) -> None:
+        """`nodes` may change. It has those whose pods are all known to `claimed`."""
         self._provider = provider
         self._poller = poller
         self._claimed = claimed
-        self._nodes = {node_prefix(provider.owner, name): name for name in provider.spec.node_names}
+        self._nodes = nodes
         self._removing: set[str] = set()
 
     async def sweep_forever(self, period: float) -> None:
@@ -56,13 +61,14 @@ class Orphans:
 
     def among(self, found: list[Run]) -> Iterator[Run]:
         """The orphans that nobody is removing yet. The caller must `remove` each."""
+        nodes = {node_prefix(self._provider.owner, name): name for name in self._nodes}
         for run in found:
             parts = parse_key(run.key)
-            if not parts or parts.node_prefix not in self._nodes or self._claimed(parts):
+            if not parts or parts.node_prefix not in nodes or self._claimed(parts):
                 continue
             if parts.pod_key not in self._removing:
                 self._removing.add(parts.pod_key)
-                yield Run(key=parts.pod_key, handle=run.handle, node=self._nodes[parts.node_prefix])
+                yield Run(key=parts.pod_key, handle=run.handle, node=nodes[parts.node_prefix])
 
     async def remove(self, run: Run) -> None:
         failures, backoff = FailureLog("orphan.remove", key=run.key), Backoff(0.1, 30)
@@ -89,10 +95,10 @@ class Orphans:
             self._poller.forget(run.key, orphan)
 
 
-async def clear(provider: ProviderClient, timeout: float) -> None:
+async def clear(provider: ProviderClient, nodes: Collection[str], timeout: float) -> None:
     """End every run of a cluster that is about to be thrown away. Failures are only logged."""
     poller = Poller(provider)
-    orphans, provider.on_changed = Orphans(provider, poller, lambda _: False), poller.hint
+    orphans, provider.on_changed = Orphans(provider, poller, nodes, lambda _: False), poller.hint
     provider.health.set(PingResult(True))  # nothing pings it any more
     try:
         with anyio.fail_after(timeout):

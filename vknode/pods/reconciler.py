@@ -74,6 +74,8 @@ class Reconciler:
                 event = None
                 for action in step.actions:
                     event = await self._perform(pod, action, calls)
+                    if pod.released:
+                        return Result.DONE
                 if not (event := event or self._take_news(pod)):
                     break
         except Exception as error:
@@ -105,6 +107,15 @@ class Reconciler:
                 worker.run_containers(pod.run)
             awaited |= worker.awaits_news
         self.poller.follow(pod.key, pod, closely=awaited)
+
+    def release(self, pod: PodEntry) -> None:
+        """Take from the pod what `enter` has given it, and leave its run as it is."""
+        pod.released = True
+        if pod.call:
+            pod.call.cancel()
+        self.slots.release(pod.uid)
+        self.poller.forget(pod.key, pod)
+        self.provider.release(pod.key)
 
     def _take_news(self, pod: PodEntry) -> Event:
         if result := pod.result:

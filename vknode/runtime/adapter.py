@@ -50,6 +50,7 @@ class RuntimeProvider(Provider):
         self._actions = Actions(self.runtime, self._calls, host)
         self._volumes = self._actions.volumes
         self._found: dict[str, list[Run]] | None = None
+        self._released: set[str] = set()  # which an `observe` that is on its way must not revive
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -94,7 +95,13 @@ class RuntimeProvider(Provider):
             await self._actions.call(self.runtime.update, run, pod)
 
     async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
-        workers = [await self._worker(run) for run in runs if await self._exists(run)]
+        workers, states = [], dict[str, State]()
+        for run in runs:
+            if not await self._exists(run):
+                states[run.key] = Gone()
+            elif run.key not in self._released:
+                workers.append(await self._worker(run))
+        self._released.clear()
         alive = {run.key: (run, worker) for worker in workers for run in worker.alive()}
 
         async def observe(free: list[str]) -> dict[str, object]:
@@ -105,8 +112,7 @@ class RuntimeProvider(Provider):
         for key, answer in answers.items():
             run, worker = alive[key]
             worker.observed(run, await self._actions.accept(run, answer))
-        gone: dict[str, State] = dict.fromkeys((run.key for run in runs), Gone())
-        return gone | {worker.run.key: worker.report() for worker in workers}
+        return states | {worker.run.key: worker.report() for worker in workers}
 
     async def stop(self, run: Run, grace: float) -> State:
         (worker := await self._worker(run)).stop_within(grace)
@@ -121,6 +127,13 @@ class RuntimeProvider(Provider):
         if self._volumes:
             await self._actions.call(self._volumes.remove, run)
         self.workers.pop(run.key, None)
+
+    def release(self, key: str) -> None:
+        """If the pod is ours again later, its worker is rebuilt as after a restart."""
+        self._released.add(key)
+        if worker := self.workers.pop(key, None):
+            worker.abandon()
+            self._found = None
 
     async def discover(self) -> Iterable[Run]:
         found = defaultdict(list)

@@ -57,7 +57,7 @@ class PodWorker:
         self.addresses: Sequence[str] = tuple(entry["ip"] for entry in status.get("podIPs", ()))
         self.probe_counts = Counter[tuple[str, str, bool | None]]()
         """By container, kind of probe and whether it passed."""
-        self._moved = False
+        self._moved = self._abandoned = False
         self._actions = actions
         self._group = group
         self._tasks: dict[Task, anyio.CancelScope] = {}
@@ -81,6 +81,12 @@ class PodWorker:
         kill = KillRequest(at=anyio.current_time() + grace, abrupt=not grace)
         if not self._pod.kill or kill.at < self._pod.kill.at - 0.5:
             self._write(replace(self._pod, kill=kill))
+
+    def abandon(self) -> None:
+        """Do nothing more, and leave the containers as they are."""
+        self._abandoned = True
+        for scope in self._tasks.values():
+            scope.cancel()
 
     def observed(self, run: Run, report: State | None) -> None:
         """Take in the runtime's answer about one of `alive`, unless it has ended meanwhile."""
@@ -145,6 +151,8 @@ class PodWorker:
         self._write(self._pod.with_state(position, state))
 
     def _write(self, pod: Containers, now: clock.Now | None = None) -> None:
+        if self._abandoned:
+            return
         now, before, running = now or clock.read(), self._pod, self._tasks
         self._pod, self._tasks = pod.advanced(now), {}
         self._record_events(before, pod)

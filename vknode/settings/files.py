@@ -70,7 +70,8 @@ def config_error(
         if problem["type"] == "missing":
             value, rule = "", "it is required"
         elif problem["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(str(location[-1]), keys, n=1)
+            nested = any(isinstance(part, int) for part in location)  # with keys of its own
+            close = difflib.get_close_matches(str(location[-1]), [] if nested else keys, n=1)
             guess = "".join(f" (is it {name((key,)).split()[-1]}?)" for key in close)
             value, rule = "", f"there is no such setting{guess}"
         lines.append(f"{name(location)}{value}: {rule}")

@@ -1,11 +1,13 @@
 """Every setting, with its default and its description. Flags and their help are made from this."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from vknode.errors import ConfigError
 from vknode.settings import types
 from vknode.settings.files import config_error
 from vknode.settings.sources import ConfigFile, Environment, flag
@@ -16,6 +18,15 @@ _BELOW = {
     "leader_elect_renew_deadline": ("leader_elect_lease_duration", 1),
     "leader_elect_retry_period": ("leader_elect_renew_deadline", 1.2),
 }
+_ONLY_FOR_OWN_NODES = (
+    *("nodes", "node_groups", "node_labels", "register_with_taints", "provider_id"),
+    *("adopt_node", "delete_node_on_exit"),
+)
+
+
+def _spelled(location: tuple[int | str, ...]) -> str:
+    name = flag(str(location[0]))
+    return ".".join([name[2:], *map(str, location[1:])]) if name == "--node-groups" else name
 
 
 def setting(default: Any, description: str) -> Any:
@@ -38,8 +49,17 @@ class Settings(BaseSettings):
     context: str | None = setting(None, "The kubeconfig context. Unset: the current one.")
 
     node_name: types.ObjectName = setting("vknode", "The name of the Node.")
-    nodes: Annotated[int, Field(gt=0, le=100_000)] | None = setting(
+    nodes: Annotated[int, Field(gt=0, le=types.MOST_NODES)] | None = setting(
         None, "Manage this many nodes, named NAME-0, NAME-1 and so on. Unset: one, NAME."
+    )
+    node_groups: types.NodeGroups = setting(
+        (), "In the --config file: groups of nodes with a shape of their own, in place of --nodes."
+    )
+    manage_nodes: types.Selector | None = setting(
+        None, "Create no Node, and be the kubelet of those that match this label selector."
+    )
+    manage_nodes_annotation: types.Annotation | None = setting(
+        None, "The same, by an annotation: KEY=VALUE. With both flags, a Node must match both."
     )
     node_ip: types.NodeIPs = setting(
         (), "The Node's addresses, one per family. Unset: the one that reaches the API server."
@@ -152,7 +172,20 @@ class Settings(BaseSettings):
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise config_error(error, type(self), lambda location: flag(str(location[0]))) from None
+            raise config_error(error, type(self), _spelled) from None
+        if problems := "\n".join(self._conflicts()):
+            raise ConfigError(problems)
+
+    def _conflicts(self) -> Iterator[str]:
+        """Between the ways of saying which nodes the agent has."""
+        given = {name for name in self.model_fields_set if getattr(self, name)}
+        for name in given & {"nodes", "provider_id"} if self.node_groups else ():
+            yield f"{flag(name)}: cannot go with node-groups"
+        if managing := min(given & {"manage_nodes", "manage_nodes_annotation"}, default=None):
+            for name in filter(given.__contains__, _ONLY_FOR_OWN_NODES):
+                yield f"{flag(name)}: cannot go with {flag(managing)}, whose Nodes others create"
+            if not self.enable_node_lease:
+                yield f"{flag(managing)}: needs --enable-node-lease, to tell which Nodes are free"
 
     @field_validator(*_BELOW)
     @classmethod

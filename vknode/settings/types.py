@@ -1,5 +1,6 @@
 """The kinds of value that a setting can have, each read from text or from YAML alike."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from ipaddress import ip_address
@@ -7,14 +8,16 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, IPvAnyAddress
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, IPvAnyAddress
 
 from vknode import values
+from vknode.label_selector import LabelSelector
 
 T = TypeVar("T")
 
 _EFFECTS = {effect.lower(): effect for effect in ("NoSchedule", "PreferNoSchedule", "NoExecute")}
 _YEAR = 365 * 24 * 3600
+MOST_NODES = 100_000
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Taint:
 DEFAULT_TAINT = Taint("virtual-kubelet.io/provider", None, "NoSchedule")
 
 
-def _checked(check: Callable[[T], None]) -> AfterValidator:
+def _checked(check: Callable[[T], object]) -> AfterValidator:
     def validate(value: T) -> T:
         check(value)
         return value
@@ -67,7 +70,11 @@ def _map(value: object) -> dict[str, str]:
 
 
 def _taint(item: object) -> Taint:
-    if not isinstance(item, Taint):
+    if isinstance(item, Mapping):  # as a Node's spec has it
+        if unknown := item.keys() - {"key", "value", "effect"}:
+            raise ValueError(f"a taint has a key, a value and an effect, but no {unknown.pop()!r}")
+        item = Taint(*(str(item.get(name) or "").strip() for name in ("key", "value", "effect")))
+    elif not isinstance(item, Taint):
         pair, _, effect = str(item).rpartition(":")
         key, _, value = pair.partition("=")
         item = Taint(key.strip(), value.strip(), effect.strip())
@@ -117,6 +124,23 @@ def _server(value: object) -> object:
     return url.hostname, url.port or 443
 
 
+def _selector(text: str) -> str:
+    LabelSelector(text)
+    if not text.replace(",", "").strip():
+        raise ValueError("must not be empty, which would match every Node")
+    return text
+
+
+def _one_annotation(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    key, equals, text = map(str.strip, value.partition("="))
+    if not equals:
+        raise ValueError("must be KEY=VALUE, such as kwok.x-k8s.io/node=fake")
+    values.check_key(key)
+    return key, text
+
+
 def _word(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -135,3 +159,36 @@ ServerIPs = Annotated[tuple[str, ...], BeforeValidator(_servers)]
 Server = Annotated[tuple[str, int], BeforeValidator(_server)]
 ListenIPs = Annotated[tuple[IPvAnyAddress, ...], BeforeValidator(_items)]
 ListenAddress = Annotated[tuple[str, int] | None, BeforeValidator(_listen_address)]
+Selector = Annotated[str, AfterValidator(_selector)]
+Annotation = Annotated[tuple[str, str], BeforeValidator(_one_annotation)]
+
+
+class NodeGroup(BaseModel):
+    """Nodes of one shape. What it says overrides the settings that all nodes share."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+    name: ObjectName
+    count: Annotated[int, Field(ge=0, le=MOST_NODES)] = 1
+    capacity: Capacity = {}
+    labels: Labels = {}
+    annotations: Annotations = {}
+    taints: Taints = ()
+
+    @property
+    def node_names(self) -> list[str]:
+        return [f"{self.name}-{number}" for number in range(self.count)]
+
+
+def _check_groups(groups: tuple[NodeGroup, ...]) -> None:
+    if groups and not 0 < sum(group.count for group in groups) <= MOST_NODES:
+        raise ValueError(f"must have between 1 and {MOST_NODES} nodes in all")
+    for name, count in Counter(group.name for group in groups).items():
+        if count > 1:
+            raise ValueError(f"{name!r} is given twice")
+    for group in groups:
+        if len(f"{group.name}-{max(0, group.count - 1)}") > 63:
+            raise ValueError(f"{group.name!r} is too long: a hostname label has 63 characters")
+
+
+NodeGroups = Annotated[tuple[NodeGroup, ...], _checked(_check_groups)]

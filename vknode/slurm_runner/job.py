@@ -75,7 +75,6 @@ class Runner:
         numbers = count(1)
         context = Context(
             config=lambda: self._staged,
-            node_names=(),
             node_addresses=(_own_address(),),
             owner="",
             cluster_domain=staged["domain"],
@@ -84,6 +83,7 @@ class Runner:
             node_changed=lambda _: None,
             _event=lambda *event: self._events.append((next(numbers), *event)),
             _state_dir=lambda: directory.path,
+            _nodes={},
         )
         host = Host(resolve=self._resolve, worker_changed=context.changed)
         runtime = Direct if staged["images"] is None else Apptainer

@@ -65,7 +65,6 @@ class Rig:
         self._lifespan = AsyncExitStack()
         self._context = Context(
             config=provider_config(cls, config),
-            node_names=(NODE,),
             node_addresses=("127.0.0.1",),
             owner=str(uuid.uuid4()),
             log=structlog.get_logger(),
@@ -73,6 +72,7 @@ class Rig:
             node_changed=lambda name: None,
             _event=lambda *_: None,
             _state_dir=lambda: directory,
+            _nodes={NODE: None},
         )
 
     @asynccontextmanager
