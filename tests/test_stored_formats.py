@@ -8,6 +8,7 @@ import pytest
 from vknode import Ended, FatalError, File, Settings, plan
 from vknode.contract.run import parse_key, pod_stem
 from vknode.kube.kubeconfig import Target
+from vknode.local.cluster_directory import ClusterDirectory
 from vknode.node.claim import Claim
 from vknode.node.duplicates import DuplicateAgentDetector
 from vknode.node.handover import Handover
@@ -177,3 +178,11 @@ def test_a_converted_image_of_version_1(tmp_path):
     latest = {"version": 1, "path": str(tmp_path), "config": {"Cmd": ["sh"]}, "checked": 1.0}
     (directory / "latest.json").write_text(json.dumps(latest))
     assert Images(tmp_path).find("docker://a/b:1", [["user", "password"]], None) == latest
+
+
+def test_a_cluster_directory_of_version_1(tmp_path):
+    stored = {"version": 1, "port": 20443, "kubernetes": "1.34"}
+    (tmp_path / "cluster.json").write_text(json.dumps(stored))
+    directory = ClusterDirectory(tmp_path)
+    assert (directory.read().kubernetes_version, directory.begin_run("1.34")) == ("1.34", 20443)
+    assert json.loads((tmp_path / "cluster.json").read_text()) == stored

@@ -22,7 +22,9 @@ from vknode.contract.state import (
     Waiting,
 )
 from vknode.errors import ConfigError, FatalError
+from vknode.label_selector import LabelSelector
 from vknode.runtime.base import ContainerRuntime
+from vknode.values import parse_quantity
 
 if TYPE_CHECKING:
     from vknode.agent import serve
@@ -59,6 +61,7 @@ __all__ = [
     "File",
     "Gone",
     "Guards",
+    "LabelSelector",
     "LogChunk",
     "LogOptions",
     "MockProvider",
@@ -81,5 +84,6 @@ __all__ = [
     "Volume",
     "Waiting",
     "image_repository",
+    "parse_quantity",
     "serve",
 ]

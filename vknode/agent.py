@@ -2,6 +2,7 @@
 
 from functools import partial
 from socket import socket
+from typing import NamedTuple
 
 import anyio
 import structlog
@@ -53,6 +54,11 @@ def deletion_time(settings: Settings) -> float:
     return 0.5 + (settings.nodes or sum(group.count for group in settings.node_groups)) / 50
 
 
+class Work(NamedTuple):
+    provider: ProviderClient
+    pods: PodController
+
+
 class Agent:
     def __init__(self, plan: Plan, *, local: bool = False) -> None:
         """`local` says that the API server is known to run on this host."""
@@ -62,7 +68,8 @@ class Agent:
         self._election: Election | None = None
         self._nodes: Nodes | None = None
         self._cluster: Cluster | None = None
-        self._pods: PodController | None = None
+        self.work: Work | None = None
+        """Set once it has begun to lead."""
 
     def problems(self) -> list[str]:
         """Why the agent is not ready."""
@@ -106,9 +113,9 @@ class Agent:
 
     async def end_workloads(self, timeout: float) -> None:
         """Stop and remove every workload of a throwaway cluster. Call it after `run` has ended."""
-        if (cluster := self._cluster) and self._pods:
+        if (cluster := self._cluster) and self.work:
             provider = ProviderClient(self._plan.provider, cluster.uid, cluster.our_addresses)
-            await clear(provider, self._pods.nodes, timeout)
+            await clear(provider, self.work.pods.nodes, timeout)
 
     async def _work(self, connection: Connection, cluster: Cluster) -> None:
         with self._plan.bind(cluster) as (sockets, port):
@@ -125,7 +132,7 @@ class Agent:
         shared = connection, recorder, provider, options, plan.timing, plan.instance
         selector = plan.node_selector
         nodes = ManagedNodes(*shared, selector, pods) if selector else OwnNodes(*shared)
-        self._nodes, self._pods = nodes, pods
+        self._nodes, self.work = nodes, Work(provider, pods)
         try:
             LEADER.set(1)
             async with provider.running(), anyio.create_task_group() as tasks:

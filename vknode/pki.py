@@ -75,6 +75,14 @@ def issue(
     return KeyPair(key, builder.sign(signer, hashes.SHA256()))
 
 
+def load(key_pem: bytes, certificate_pem: bytes) -> KeyPair:
+    """What `issue` has made. Raises ValueError."""
+    key = serialization.load_pem_private_key(key_pem, None)
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise ValueError("it is not an elliptic curve key")
+    return KeyPair(key, x509.load_pem_x509_certificate(certificate_pem))
+
+
 def request(name: str, group: str, addresses: Sequence[str]) -> tuple[bytes, bytes]:
     """A new key, and a request to have it certified, both as PEM."""
     key = ec.generate_private_key(ec.SECP256R1())

@@ -4,7 +4,6 @@ import hashlib
 import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 from socket import gethostname, socket
 
 from vknode.contract.pod import ClusterDNS
@@ -22,7 +21,7 @@ from vknode.node.lease import LeaseTiming
 from vknode.node.managed import NodeSelector
 from vknode.pods.controller import PodOptions
 from vknode.provider_client import ProviderSpec
-from vknode.providers.loading import check_provider, find_provider, provider_config, provider_name
+from vknode.providers.loading import provider_spec
 from vknode.settings.model import Settings
 
 
@@ -141,30 +140,3 @@ def make_plan(provider: type[BaseProvider] | None, settings: Settings) -> Plan:
     plan = Plan(settings, target, provider_spec(provider, settings))
     plan.tls.check()
     return plan
-
-
-def provider_spec(provider: type[BaseProvider] | None, settings: Settings) -> ProviderSpec:
-    cls = check_provider(provider) if provider else find_provider(settings.provider or "mock")
-    states = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    names = _node_names(settings)
-    if cls.single_node and len(names) != 1:
-        flag = "--nodes" if settings.nodes else "node-groups" if names else "--manage-nodes"
-        raise ConfigError(f"{flag}: provider {provider_name(cls)} is a single node; leave it out")
-    return ProviderSpec(
-        cls=cls,
-        name=provider_name(cls),
-        config=provider_config(cls, settings.provider_config),
-        node_names=names,
-        first_node=names[0] if names else settings.node_name,
-        state_dir=settings.state_dir or Path(states, "vknode", settings.node_name).expanduser(),
-        cluster_domain=settings.cluster_domain,
-    )
-
-
-def _node_names(settings: Settings) -> tuple[str, ...]:
-    if settings.manage_nodes or settings.manage_nodes_annotation:
-        return ()
-    if settings.node_groups:
-        return tuple(name for group in settings.node_groups for name in group.node_names)
-    name, count = settings.node_name, settings.nodes
-    return tuple(f"{name}-{number}" for number in range(count)) if count else (name,)

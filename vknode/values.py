@@ -33,7 +33,7 @@ def parse_duration(value: object) -> float:
 
 
 def parse_quantity(text: str) -> Decimal:
-    """The amount that `500m` or `32Gi` stands for."""
+    """The amount that `500m` or `32Gi` stands for. Raises ValueError."""
     if not (match := _QUANTITY.fullmatch(text)):
         raise ValueError(f"{text!r} is not a quantity such as 2, 500m or 32Gi")
     number, unit = match.groups(default="")

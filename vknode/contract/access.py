@@ -48,6 +48,8 @@ class Usage:
     """In all, since the start."""
     memory_bytes: int
     """The working set, now."""
+    cpu_cores: float | None = None
+    """The rate of use now, if the back end knows it. Otherwise it follows from two readings."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

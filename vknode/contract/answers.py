@@ -54,7 +54,9 @@ def checked_sandbox(answer: Any, warn: Warn) -> Sandbox:
 
 
 def checked_usage(answer: object, warn: Warn) -> Usage | None:
-    if isinstance(answer, Usage) and _amount(answer.cpu_seconds) and _amount(answer.memory_bytes):
+    if isinstance(answer, Usage) and all(
+        map(_amount, (answer.cpu_seconds, answer.memory_bytes, answer.cpu_cores or 0))
+    ):
         return answer
     warn(_mistake("usage", answer, "a Usage whose numbers are 0 or more"))
     return None

@@ -33,6 +33,13 @@ class Run:
         """The key of the run that stands for the whole pod, as in `open_sandbox`."""
         return parts.pod_key if (parts := parse_key(self.key)) else self.key
 
+    @property
+    def attempt(self) -> int:
+        """How many attempts at this pod or container came before this one."""
+        if not (parts := parse_key(self.key)):
+            return 0
+        return parts.container[1] if parts.container else parts.attempt
+
 
 @dataclass(frozen=True)
 class KeyParts:

@@ -75,15 +75,18 @@ class Report:
 
     def _figures(self, usage: Usage) -> Object:
         time = timestamp(self.now)
+        rate = {} if usage.cpu_cores is None else {"usageNanoCores": round(usage.cpu_cores * 1e9)}
         return {
-            "cpu": {"time": time, "usageCoreNanoSeconds": int(usage.cpu_seconds * 1e9)},
+            "cpu": {"time": time, "usageCoreNanoSeconds": int(usage.cpu_seconds * 1e9), **rate},
             "memory": {"time": time, "workingSetBytes": int(usage.memory_bytes)},
         }
 
 
 def _total(usages: Iterable[Usage]) -> Usage:
     every = list(usages)
+    rates = [usage.cpu_cores for usage in every if usage.cpu_cores is not None]
     return Usage(
+        cpu_cores=sum(rates) if len(rates) == len(every) else None,
         cpu_seconds=sum(usage.cpu_seconds for usage in every),
         memory_bytes=sum(usage.memory_bytes for usage in every),
     )

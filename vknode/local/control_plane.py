@@ -1,4 +1,4 @@
-"""etcd, API server, controller manager and scheduler, on loopback, in a temporary directory."""
+"""etcd, API server, controller manager and scheduler, on loopback."""
 
 import base64
 import http.client
@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from datetime import timedelta
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +20,8 @@ from vknode.local.ports import reserve_port
 from vknode.local.processes import Processes
 
 _START_TIMEOUT = 120
+_MASTERS = ("system:masters",)
+_LIFETIME = timedelta(days=3650)
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -46,7 +49,7 @@ class ControlPlane:
         self.bin_dir = find_binaries(kubernetes_version, bin_dir)
 
     def __enter__(self) -> Self:
-        self._processes = Processes()
+        self._processes, self._port = self._open()
         self._directory = self._processes.directory
         try:
             self._start()
@@ -61,28 +64,11 @@ class ControlPlane:
     @property
     def kubeconfig(self) -> Path:
         """An administrator's kubeconfig."""
-        return self._kubeconfig
+        return self._directory / "kubeconfig"
 
     def kubeconfig_for(self, user: str, *, groups: Sequence[str] = ()) -> Path:
         """A kubeconfig for another identity, such as `system:node:NAME` in `system:nodes`."""
-        pair = pki.issue(user, issuer=self._ca, groups=groups)
-        cluster = {
-            "server": f"https://127.0.0.1:{self._port}",
-            "certificate-authority-data": _encoded(self._ca.certificate_pem),
-        }
-        credentials = {
-            "client-certificate-data": _encoded(pair.certificate_pem),
-            "client-key-data": _encoded(pair.key_pem),
-        }
-        config = {
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": "vknode-dev",
-            "contexts": [{"name": "vknode-dev", "context": {"cluster": "dev", "user": user}}],
-            "clusters": [{"name": "dev", "cluster": cluster}],
-            "users": [{"name": user, "user": credentials}],
-        }
-        return self._write(f"kubeconfig-{os.urandom(4).hex()}", json.dumps(config).encode())
+        return self._write_kubeconfig(f"kubeconfig-{os.urandom(4).hex()}", user, groups)
 
     def kubectl(self, *arguments: str, stdin: str = "") -> str:
         """Run kubectl as the administrator and return its output. Raises RuntimeError."""
@@ -127,6 +113,12 @@ class ControlPlane:
             kubelet_client_certificate=self._directory / "client.crt",
             kubelet_client_key=self._directory / "client.key",
             kubelet_preferred_address_types="InternalIP",
+            requestheader_client_ca_file=self._directory / "front-proxy.crt",
+            requestheader_username_headers="X-Remote-User",
+            requestheader_group_headers="X-Remote-Group",
+            requestheader_extra_headers_prefix="X-Remote-Extra-",
+            proxy_client_cert_file=self._directory / "front-proxy.crt",
+            proxy_client_key_file=self._directory / "front-proxy.key",
             audit_policy_file=self._write("audit.json", json.dumps(_AUDIT_POLICY).encode()),
             audit_log_path=self._directory / "audit.log",
             audit_log_maxsize=500,
@@ -134,10 +126,15 @@ class ControlPlane:
         )
         self._wait_for("/readyz", "kube-apiserver")
 
+    def _open(self) -> tuple[Processes, int]:
+        """With their directory, and the API server's port."""
+        return Processes(), reserve_port()
+
     def _start(self) -> None:
-        self._port, self._etcd_port, peer_port = reserve_port(), reserve_port(), reserve_port()
+        self._etcd_port, peer_port = reserve_port(), reserve_port()
         self._write_keys()
-        self._kubeconfig = self.kubeconfig_for("admin", groups=["system:masters"])
+        if not self.kubeconfig.exists():
+            self._write_kubeconfig(self.kubeconfig.name, "admin", _MASTERS)
         # etcd asks for a certificate too, or any user of this machine would own the cluster.
         client, peer = (f"https://127.0.0.1:{port}" for port in (self._etcd_port, peer_port))
         tls = {
@@ -159,7 +156,9 @@ class ControlPlane:
         )
         self.start_api_server()
         common = {
-            "kubeconfig": self.kubeconfig_for("control-plane", groups=["system:masters"]),
+            "kubeconfig": self._write_kubeconfig(
+                "control-plane.kubeconfig", "control-plane", _MASTERS
+            ),
             "leader_elect": "false",
             "secure_port": 0,
             "kube_api_qps": 1000,
@@ -180,17 +179,45 @@ class ControlPlane:
             self._wait_for(f"/api/v1/namespaces/default/{made}", "kube-controller-manager")
 
     def _write_keys(self) -> None:
-        ca = self._ca = pki.issue("vknode-dev")
-        pairs = {
-            "ca": ca,
-            "etcd": pki.issue("etcd", addresses=["127.0.0.1"]),
-            "tokens": pki.issue("tokens"),
-            "server": pki.issue("kube-apiserver", issuer=ca, addresses=["127.0.0.1"]),
-            "client": pki.issue("control-plane", issuer=ca, groups=["system:masters"]),
+        ca = self._ca = self._self_signed("ca", "vknode-dev")
+        for name in ("etcd", "front-proxy", "tokens"):
+            self._self_signed(name, name)
+        self._write_pair("server", pki.issue("kube-apiserver", issuer=ca, addresses=["127.0.0.1"]))
+        self._write_pair("client", pki.issue("control-plane", issuer=ca, groups=_MASTERS))
+
+    def _self_signed(self, name: str, subject: str) -> pki.KeyPair:
+        """That of an earlier run, if there is one."""
+        key, certificate = (self._directory / f"{name}.{kind}" for kind in ("key", "crt"))
+        if not certificate.exists():
+            self._write_pair(name, pki.issue(subject, addresses=["127.0.0.1"], lifetime=_LIFETIME))
+        try:
+            return pki.load(key.read_bytes(), certificate.read_bytes())
+        except (OSError, ValueError) as error:
+            raise FatalError(f"cannot read {key} and its certificate: {error}") from error
+
+    def _write_pair(self, name: str, pair: pki.KeyPair) -> None:
+        self._write(f"{name}.key", pair.key_pem)
+        self._write(f"{name}.crt", pair.certificate_pem)
+
+    def _write_kubeconfig(self, name: str, user: str, groups: Sequence[str]) -> Path:
+        pair = pki.issue(user, issuer=self._ca, groups=groups, lifetime=_LIFETIME)
+        cluster = {
+            "server": f"https://127.0.0.1:{self._port}",
+            "certificate-authority-data": _encoded(self._ca.certificate_pem),
         }
-        for name, pair in pairs.items():
-            self._write(f"{name}.crt", pair.certificate_pem)
-            self._write(f"{name}.key", pair.key_pem)
+        credentials = {
+            "client-certificate-data": _encoded(pair.certificate_pem),
+            "client-key-data": _encoded(pair.key_pem),
+        }
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "vknode-dev",
+            "contexts": [{"name": "vknode-dev", "context": {"cluster": "dev", "user": user}}],
+            "clusters": [{"name": "dev", "cluster": cluster}],
+            "users": [{"name": user, "user": credentials}],
+        }
+        return self._write(name, json.dumps(config).encode())
 
     def _write(self, name: str, content: bytes) -> Path:
         path = self._directory / name
@@ -199,8 +226,10 @@ class ControlPlane:
         return path
 
     def _run(self, program: str, **flags: object) -> None:
-        arguments = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
-        self._processes.start(self.bin_dir / program, arguments)
+        self._processes.start(self.bin_dir / program, self._arguments(program, flags))
+
+    def _arguments(self, program: str, flags: dict[str, object]) -> list[str]:
+        return [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
 
     def _wait_for(self, path: str, program: str) -> None:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

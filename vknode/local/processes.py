@@ -13,16 +13,18 @@ from vknode.errors import FatalError
 _CLEAN_UP_SCRIPT = """
 while read -r line; do pids=$line; done
 [ -z "$pids" ] || { kill -9 $pids; sleep 0.2; }
+[ -n "$1" ] || exit
 umount -l "$1"/state/pods/*/memory/*
 exec "$2" -I -S "$3" "$1"
 """
 
 
 class Processes:
-    def __init__(self) -> None:
-        self.directory = Path(tempfile.mkdtemp(prefix="vknode-"))
+    def __init__(self, kept: Path | None = None, lock: int | None = None) -> None:
+        """A `kept` directory is not removed. Its `lock` stays open until the children are dead."""
+        self.directory = kept or Path(tempfile.mkdtemp(prefix="vknode-"))
         self._children: dict[str, subprocess.Popen[bytes]] = {}
-        arguments = (str(self.directory), sys.executable, trees.__file__)
+        arguments = ("" if kept else str(self.directory), sys.executable, trees.__file__)
         # Sessions of their own keep a Ctrl-C at the terminal from reaching them before us.
         self._cleaner = subprocess.Popen(
             ["/bin/sh", "-c", _CLEAN_UP_SCRIPT, "vknode-cleaner", *arguments],
@@ -30,6 +32,7 @@ class Processes:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             bufsize=0,
+            pass_fds=() if lock is None else (lock,),
             start_new_session=True,
         )
 

@@ -135,6 +135,9 @@ class NodeController:
         if not (pods := self._shared.pods.value).allowed:
             return pods.cause
         ready = conditions_of(node).get("Ready", {})
+        port = node["status"].get("daemonEndpoints", {}).get("kubeletEndpoint", {}).get("Port")
+        if ready.get("status") == "True" and port != self._shared.options.port:
+            return self._status.failures.cause or "its status is still an earlier agent's"
         in_order = ready.get("status") == "True" or ready.get("reason") == NODE_PROBLEM
         return self._status.failures.cause or (
             "" if in_order else ready.get("message") or "not Ready"

@@ -1,5 +1,6 @@
 """Finding a provider's class, its name and its configuration."""
 
+import os
 import pkgutil
 import sys
 from importlib.metadata import entry_points
@@ -10,9 +11,29 @@ from pydantic import BaseModel, ValidationError
 
 from vknode.contract.provider import BaseProvider
 from vknode.errors import ConfigError, explain
+from vknode.provider_client import ProviderSpec
 from vknode.settings.files import config_error, read_mapping
+from vknode.settings.model import Settings
 
 _GROUP = "vknode.providers"
+
+
+def provider_spec(provider: type[BaseProvider] | None, settings: Settings) -> ProviderSpec:
+    cls = check_provider(provider) if provider else find_provider(settings.provider or "mock")
+    states = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    names = _node_names(settings)
+    if cls.single_node and len(names) != 1:
+        flag = "--nodes" if settings.nodes else "node-groups" if names else "--manage-nodes"
+        raise ConfigError(f"{flag}: provider {provider_name(cls)} is a single node; leave it out")
+    return ProviderSpec(
+        cls=cls,
+        name=provider_name(cls),
+        config=provider_config(cls, settings.provider_config),
+        node_names=names,
+        first_node=names[0] if names else settings.node_name,
+        state_dir=settings.state_dir or Path(states, "vknode", settings.node_name).expanduser(),
+        cluster_domain=settings.cluster_domain,
+    )
 
 
 def find_provider(spelling: str) -> type[BaseProvider]:
@@ -59,3 +80,12 @@ def provider_config(provider: type[BaseProvider], given: Path | dict[str, Any] |
             provider.Config,
             lambda location: f"--provider-config {'.'.join(map(str, location))}".strip(),
         ) from None
+
+
+def _node_names(settings: Settings) -> tuple[str, ...]:
+    if settings.manage_nodes or settings.manage_nodes_annotation:
+        return ()
+    if settings.node_groups:
+        return tuple(name for group in settings.node_groups for name in group.node_names)
+    name, count = settings.node_name, settings.nodes
+    return tuple(f"{name}-{number}" for number in range(count)) if count else (name,)

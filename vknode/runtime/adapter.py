@@ -102,6 +102,8 @@ class RuntimeProvider(Provider):
             elif run.key not in self._released:
                 workers.append(await self._worker(run))
         self._released.clear()
+        for worker in workers:
+            worker.being_observed()
         alive = {run.key: (run, worker) for worker in workers for run in worker.alive()}
 
         async def observe(free: list[str]) -> dict[str, object]:

@@ -17,6 +17,7 @@ class ContainerRuntime(BaseProvider):
     exists must return its state and create nothing, and a run must exist until it is removed.
     `stop` asks and returns at once. A PermanentError counts as an exit with 128. vknode adds init
     containers, sidecars, restarts with back-off, probes, hooks and the order of stopping.
+    Containers are observed soon after an edit of their pod's labels or annotations.
     """
 
     repeats_stop: bool = False
@@ -33,6 +34,12 @@ class ContainerRuntime(BaseProvider):
     False saves writes: a container gets Started once it shows as running, and the pod Killing."""
     skips_probes: bool = False
     """If True, probes and hooks pass at once, without a call of `perform`."""
+    waits_for_claims: bool = False
+    """If True, a pod starts only once its claims are bound. `local_volumes` implies that."""
+
+    def skips_probes_of(self, manifest: Mapping[str, Any]) -> bool:
+        """`skips_probes`, for one pod. While it is True, it is asked again after each edit."""
+        return self.skips_probes
 
     async def open_sandbox(self, run: Run) -> Sequence[str] | Sandbox:
         """Make sure that what a pod's containers share exists, and return the pod's addresses.
@@ -55,8 +62,9 @@ class ContainerRuntime(BaseProvider):
     async def perform(self, run: Run, handler: Mapping[str, Any]) -> str | None:
         """Carry out a probe or a hook. Return why it failed, or None; raise if you cannot tell.
 
-        `handler` is as in the pod spec, with any `host` and `port` resolved. By default, commands
-        go through `exec`, and requests are made from the agent. It is cancelled when time is up.
+        `handler` is as in the pod spec, with any `host` and `port` resolved. That of a probe also
+        has `probe`: `startup`, `readiness` or `liveness`. By default, commands go through `exec`,
+        and requests are made from the agent. It is cancelled when time is up.
         """
         try:
             await handlers.perform(self, run, handler)

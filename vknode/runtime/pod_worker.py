@@ -57,18 +57,21 @@ class PodWorker:
         self.addresses: Sequence[str] = tuple(entry["ip"] for entry in status.get("podIPs", ()))
         self.probe_counts = Counter[tuple[str, str, bool | None]]()
         """By container, kind of probe and whether it passed."""
-        self._moved = self._abandoned = False
+        self._moved = self._abandoned = self._edited = False
         self._actions = actions
         self._group = group
         self._tasks: dict[Task, anyio.CancelScope] = {}
         self._progress = Notifier()
-        self._pod = _adopted(run, found, probes=not actions.runtime.skips_probes)
+        self._pod = _adopted(run, found, probes=self._has_probes())
 
     def run_containers(self, run: Run) -> None:
         """Keep the containers running as this manifest says. Until then, none is started."""
+        pod, edited = self._pod, _labels_and_annotations(run) != _labels_and_annotations(self.run)
         self.run, specs = run, all_containers_of(run.manifest)
-        if not self._pod.may_start or specs != self._pod.specs[: len(specs)]:
-            self._write(replace(self._pod.with_specs(specs), may_start=True))
+        self._edited |= edited
+        probes = pod.probes or (edited and self._has_probes())
+        if not pod.may_start or specs != pod.specs[: len(specs)] or probes != pod.probes:
+            self._write(replace(pod.with_specs(specs), may_start=True, probes=probes))
 
     async def open_sandbox(self) -> Sandbox:
         sandbox = await self._actions.open_sandbox(self.run)
@@ -115,9 +118,16 @@ class PodWorker:
 
     @property
     def awaits_news(self) -> bool:
-        """Whether a container's existence or end is awaited."""
-        states = self._pod.states
-        return any(isinstance(s, Unconfirmed) or (isinstance(s, Alive) and s.kill) for s in states)
+        """Whether a container's existence or end is awaited, or its answer to an edit."""
+        return self._edited or any(
+            isinstance(state, Unconfirmed) or (isinstance(state, Alive) and state.kill)
+            for state in self._pod.states
+        )
+
+    def being_observed(self) -> None:
+        if self._edited:
+            self._edited = False
+            self._actions.host.worker_changed(self.run.key)
 
     def alive(self) -> list[Run]:
         states = enumerate(self._pod.states)
@@ -134,6 +144,10 @@ class PodWorker:
         # During a back-off, the attempt that has just ended is the previous one.
         back = previous and not self._pod.restarts(position)
         return self._run(position, max(0, to.attempt_of(self._pod.states[position]) - back))
+
+    def _has_probes(self) -> bool:
+        manifest = self.run.manifest
+        return bool(manifest and not self._actions.runtime.skips_probes_of(manifest))
 
     def _run(self, position: int, attempt: int) -> Run:
         spec, manifest = self._pod.specs[position], self.run.manifest
@@ -267,6 +281,11 @@ class PodWorker:
             self._actions.runtime.context.event(self.run.key, "SandboxChanged", message)
             self._write(pod)
             await checkpoint_if_cancelled()
+
+
+def _labels_and_annotations(run: Run) -> tuple[object, object]:
+    metadata = (run.manifest or {}).get("metadata", {})
+    return metadata.get("labels"), metadata.get("annotations")
 
 
 def _adopted(run: Run, found: Iterable[Run], *, probes: bool) -> Containers:

@@ -31,7 +31,7 @@ async def _probe_once(checker: Checker, kind: str) -> bool | None:
     problem: Exception = Failed(f"no answer within {probe['timeoutSeconds']}s")
     with anyio.move_on_after(probe["timeoutSeconds"]):
         try:
-            await checker.perform(kind, probe)
+            await checker.perform(kind, {**probe, "probe": kind.removesuffix("Probe")})
             return True
         except Exception as error:
             problem = error

@@ -146,6 +146,7 @@ def _word(value: object) -> object:
 
 
 Word = BeforeValidator(_word)
+Items = BeforeValidator(_items)
 Switch = Annotated[bool, Word]
 Interval = Annotated[float, BeforeValidator(_interval)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
@@ -157,7 +158,7 @@ Taints = Annotated[tuple[Taint, ...], BeforeValidator(_taints)]
 NodeIPs = Annotated[tuple[str, ...], BeforeValidator(_node_ips)]
 ServerIPs = Annotated[tuple[str, ...], BeforeValidator(_servers)]
 Server = Annotated[tuple[str, int], BeforeValidator(_server)]
-ListenIPs = Annotated[tuple[IPvAnyAddress, ...], BeforeValidator(_items)]
+ListenIPs = Annotated[tuple[IPvAnyAddress, ...], Items]
 ListenAddress = Annotated[tuple[str, int] | None, BeforeValidator(_listen_address)]
 Selector = Annotated[str, AfterValidator(_selector)]
 Annotation = Annotated[tuple[str, str], BeforeValidator(_one_annotation)]

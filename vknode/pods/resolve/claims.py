@@ -14,7 +14,7 @@ def is_claim(volume: Object) -> bool:
 
 async def bound_volume(client: Client, pod: Object, node: Object, volume: Object) -> Object:
     """What stands in for a pod's claim: a volume of the same name, hostPath or local."""
-    claim = await _claim(client, pod, volume)
+    claim = await bound_claim(client, pod, volume)
     name = claim["spec"]["volumeName"]
     bound = await client.find(f"/api/v1/persistentvolumes/{quote(name, safe='')}")
     if not bound or bound["spec"].get("claimRef", {}).get("uid") != uid_of(claim):
@@ -33,7 +33,7 @@ def as_host_path(volume: Object) -> Object:
     return {"name": volume["name"], "hostPath": {"path": volume["local"]["path"]}}
 
 
-async def _claim(client: Client, pod: Object, volume: Object) -> Object:
+async def bound_claim(client: Client, pod: Object, volume: Object) -> Object:
     generated = "ephemeral" in volume
     name = volume.get("persistentVolumeClaim", {}).get("claimName")
     name = f"{name_of(pod)}-{volume['name']}" if generated else name

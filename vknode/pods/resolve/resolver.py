@@ -71,6 +71,7 @@ class Resolver:
         self._hosts = hosts
         self._cluster_dns = cluster_dns
         self._local_volumes = bool(provider.runtime and provider.runtime.local_volumes)
+        self._waits_for_claims = bool(provider.runtime and provider.runtime.waits_for_claims)
         self.services = self._links.informer
 
     def expire(self, pods: Iterable[Needs]) -> None:
@@ -111,11 +112,14 @@ class Resolver:
         not_before = max(needs.not_before, anyio.current_time() - _FRESH if starting else 0)
         objects: dict[Reference, Data | None] = {}
         try:
-            if self._local_volumes:  # as on a kubelet, a volume that nothing mounts is passed over
-                used = volumes.in_use(manifest)
+            if self._local_volumes or self._waits_for_claims:
+                used = volumes.in_use(manifest)  # a kubelet passes over the others too
                 mounted = [volume for volume in mounted if volume["name"] in used]
             if self._local_volumes and starting:
                 await _authorized(needs, self._read_claims, manifest, node, mounted, needs)
+            elif self._waits_for_claims and starting:
+                for volume in filter(claims.is_claim, mounted):
+                    await _authorized(needs, claims.bound_claim, self._client, manifest, volume)
             if declared.needs_files:
                 objects = await _authorized(
                     needs, self._read_volumes, manifest, mounted, needs, not_before

@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, model_validator
 
 from vknode.contract.node import NodeDescription
+from vknode.providers.mock.behaviour import Rule, Switch
 
 
 class _Node(BaseModel):
@@ -34,6 +35,9 @@ class MockConfig(_Node):
     # By default from the range that is set aside for benchmarks, where nothing real answers.
     pod_cidr: IPvAnyNetwork = Field(default=IPv4Network("198.18.0.0/15"), alias="podCIDR")
     nodes: dict[str, _Node] = {}
+    strict: Switch = False
+    seed: int = 0
+    rules: tuple[Rule, ...] = ()
 
     @model_validator(mode="before")
     @classmethod

@@ -1,80 +1,98 @@
-"""What a mock container simulates, from its pod's annotations."""
+"""What one attempt at one container does, from its pod's behaviour. No I/O and no clock."""
 
 import math
+import random
 from collections.abc import Mapping
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from dataclasses import dataclass, replace
 from typing import Any
 
-import durationpy
+from vknode.contract.run import Run
+from vknode.providers.mock.behaviour import PLAIN, Behaviour
+from vknode.values import parse_quantity
 
-from vknode.contract.state import Ended, RetryLater, Running, Waiting
-
+KILLED = 137
 _TASK_SECONDS = 1
-_YEAR = 365 * 24 * 3600
-_TERMINATED = 143
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Script:
-    delay: float
-    duration: float
-    exit_code: int
+    """The defaults are a server's."""
 
-    @classmethod
-    def of(cls, pod: Mapping[str, Any], container: str) -> "Script":
-        """Annotations apply to main containers. Init containers succeed; sidecars keep running."""
-        metadata = pod["metadata"]
-        for init in pod["spec"].get("initContainers", ()):
-            if init["name"] == container:
-                return cls(0, math.inf if init.get("restartPolicy") else _TASK_SECONDS, 0)
-        if any(spec["name"] == container for spec in pod["spec"].get("ephemeralContainers", ())):
-            return cls(0, math.inf, 0)
-        annotations = metadata.get("annotations", {})
-        ends = "mock.vknode/exit-code" in annotations or any(
-            owner["kind"] == "Job" for owner in metadata.get("ownerReferences", ())
-        )
-        return cls(
-            delay=_seconds(annotations, "mock.vknode/start-delay", 0),
-            duration=_seconds(
-                annotations, "mock.vknode/run-for", _TASK_SECONDS if ends else math.inf
-            ),
-            exit_code=_exit_code(annotations.get("mock.vknode/exit-code", "0").strip()),
-        )
-
-    def state(self, begins: datetime, now: datetime) -> Waiting | Running | Ended:
-        if now < begins:
-            return Waiting()
-        if (now - begins).total_seconds() < self.duration:
-            return Running(started_at=begins)
-        finished = begins + timedelta(seconds=self.duration)
-        return Ended(exit_code=self.exit_code, started_at=begins, finished_at=finished)
-
-    def stopped(self) -> Ended:
-        """A server shuts down cleanly; a task that is cut short has not succeeded."""
-        return Ended(exit_code=0 if self.duration == math.inf else _TERMINATED)
+    delay: float = 0
+    duration: float = math.inf
+    stop_delay: float = 0
+    exit_code: int = 0
+    reason: str = ""
+    cores: float = 0.01
+    memory: int = 16 * 2**20
+    log: str | None = None
+    pull_error: str = ""
+    failing_probes: frozenset[str] = frozenset()
 
 
-def _seconds(annotations: Mapping[str, str], key: str, default: float) -> float:
-    if key not in annotations:
-        return default
-    text = "".join(annotations[key].lower().split())
-    try:
-        seconds = durationpy.from_str(text).total_seconds() if text[-1:].isalpha() else float(text)
-    except ValueError:
-        seconds = -1
-    if not 0 <= seconds <= _YEAR:
-        raise _invalid_annotation(
-            f"{key}: {annotations[key]!r} is not a duration such as 500ms or 1m30s"
-        )
-    return seconds
+_SERVER, _TASK = Script(), Script(duration=_TASK_SECONDS)
 
 
-def _exit_code(text: str) -> int:
-    if not (text.isdecimal() and len(text) <= 3 and int(text) <= 255):
-        raise _invalid_annotation(f"mock.vknode/exit-code: {text!r} is not a number from 0 to 255")
-    return int(text)
+def script_of(run: Run, pod: Mapping[str, Any], behaviour: Behaviour, seed: int) -> Script:
+    inits = {spec["name"]: spec for spec in pod["spec"].get("initContainers", ())}
+    mains = {spec["name"]: spec for spec in pod["spec"]["containers"]}
+    if any(spec["name"] == run.container for spec in pod["spec"].get("ephemeralContainers", ())):
+        return _SERVER
+    spec = (inits | mains)[run.container]
+    ends = not spec.get("restartPolicy") if run.container in inits else _is_task(pod)
+    usual = _TASK if ends else _SERVER
+    if behaviour is PLAIN or run.container not in (behaviour.containers or mains):
+        return usual
+
+    def draw(purpose: str, span: tuple[float, float] = (0, 1)) -> float:
+        """The same in every run and after every restart of the agent."""
+        who = pod["metadata"]["namespace"], pod["metadata"]["name"], run.container, run.attempt
+        return random.Random(f"{seed} {who} {purpose}").uniform(*span)
+
+    script = replace(
+        usual,
+        delay=draw("start", behaviour.start_delay),
+        duration=draw("run", behaviour.run_for) if behaviour.run_for else usual.duration,
+        stop_delay=draw("stop", behaviour.stop_delay),
+        log=behaviour.log,
+        pull_error=behaviour.pull_error.strip(),
+        failing_probes=behaviour.failing_probes,
+    )
+    if _fails(behaviour, run.attempt, draw("failure")):
+        script = script if behaviour.run_for else replace(script, duration=_TASK_SECONDS)
+        code = 1 if behaviour.exit_code is None else behaviour.exit_code
+        script = _out_of_memory(script) if behaviour.oom_kill else replace(script, exit_code=code)
+    return _with_usage(script, behaviour, spec.get("resources", {}).get("limits", {}))
 
 
-def _invalid_annotation(message: str) -> RetryLater:
-    return RetryLater(message, reason="InvalidAnnotation")
+def _is_task(pod: Mapping[str, Any]) -> bool:
+    """A Job's pod, or one that helm waits for."""
+    metadata = pod["metadata"]
+    if "helm.sh/hook" in metadata.get("annotations", {}):
+        return bool(pod["spec"].get("restartPolicy", "Always") != "Always")
+    return any(owner["kind"] == "Job" for owner in metadata.get("ownerReferences", ()))
+
+
+def _fails(behaviour: Behaviour, attempt: int, chance: float) -> bool:
+    if behaviour.crashes is None and behaviour.failure_rate is None:
+        return behaviour.oom_kill or behaviour.exit_code is not None
+    return attempt < (behaviour.crashes or 0) or chance < (behaviour.failure_rate or 0)
+
+
+def _with_usage(script: Script, behaviour: Behaviour, limits: Mapping[str, str]) -> Script:
+    """Limits act as on a real node: CPU is throttled, and too much memory is fatal."""
+
+    def limit(resource: str) -> float:
+        return float(parse_quantity(limits.get(resource, "0"))) or math.inf
+
+    if behaviour.cpu is not None:
+        script = replace(script, cores=min(behaviour.cpu, limit("cpu")))
+    if behaviour.memory is not None:
+        script = replace(script, memory=int(min(behaviour.memory, limit("memory"))))
+        if behaviour.memory > limit("memory"):
+            return _out_of_memory(replace(script, duration=min(script.duration, _TASK_SECONDS)))
+    return script
+
+
+def _out_of_memory(script: Script) -> Script:
+    return replace(script, exit_code=KILLED, reason="OOMKilled")

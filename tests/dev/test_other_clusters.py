@@ -1,0 +1,63 @@
+"""The manual's examples that have a cluster of their own."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.dev.manual import blocks, running, save_files
+from tests.support.agents import metric
+from tests.support.api import LEASES, condition
+from tests.support.waiting import until
+from vknode import ConfigError
+from vknode.local.ports import reserve_port
+from vknode.testing import DevCluster
+
+
+def test_500_nodes_of_a_script_are_ready_run_pods_and_vanish(tmp_path):
+    command, script = blocks("Nodes that others create")
+    port = reserve_port()
+    with running(f"{command} --metrics-addr=127.0.0.1:{port}", tmp_path) as dev:
+        at_rest = metric(port, "vknode_tasks")
+        dev.sh(script)
+        assert [condition(node)["status"] for node in dev.items("/api/v1/nodes")] == ["True"] * 500
+        assert len({pod["spec"]["nodeName"] for pod in dev.items("/api/v1/pods")}) == 500
+
+        dev.api.delete("/api/v1/nodes")
+        dev.sh("kubectl delete deployment many")
+        for path in ("/api/v1/nodes", LEASES, "/api/v1/pods"):
+            until(lambda path=path: not dev.items(f"{path}?limit=1"), f"no {path}", timeout=120)
+        until(lambda: metric(port, "vknode_tasks") <= at_rest + 5, "the nodes' tasks to end")
+
+
+def test_an_operator_in_a_process_pod_handles_a_custom_resource(tmp_path):
+    command, script = blocks("Run an operator for real")
+    with running(command, tmp_path) as dev:
+        dev.sh(script)
+        assert "Handler 'reply' succeeded" in dev.sh("kubectl logs greeter")
+        assert re.search(r"^greeter +\d+m +[1-9]\d+Mi", dev.sh("kubectl top pods"), re.M)
+        assert dev.items("/apis/storage.k8s.io/v1/storageclasses") == []
+        dev.sh("kubectl expose pod/greeter --port=8080")
+        until(lambda: re.search("default/greeter.*loopback.*--node-ip", dev.output), "the warning")
+
+
+def test_the_fixture_gives_a_users_test_its_cluster(tmp_path):
+    save_files(tmp_path)
+    command = [sys.executable, "-m", "pytest", "--strict-markers", "-pno:looptime_plugin"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=180)
+    assert "1 passed" in done.stdout, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"provider": "process", "nodes": 2}, "single node"),
+        ({"disable": "storage,dns"}, "--disable 'dns': .*'metrics-api'"),
+        ({"component_arg": "kubelet=--v=2"}, "NAME is one of etcd"),
+        ({"component_arg": "etcd"}, "must be NAME=FLAG"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_starts(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        DevCluster(**settings)
