@@ -1,22 +1,21 @@
-"""`make bench`: vknode beside the floor, and beside any peers, on a real control plane."""
+"""`make bench`: vknode beside the floor and its peers, taking turns on fresh control planes."""
 
 import argparse
 import asyncio
 import statistics
 import sys
 from collections import defaultdict
+from functools import partial
 
+from tests.benchmarks import containers, scale, slurm, workloads
 from tests.benchmarks.arena import kind_of
-from tests.benchmarks.workloads import COMPARED, OURS_ALONE
 
 
 def main():
-    known = {workload.__name__: workload for workload in COMPARED + OURS_ALONE}
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("--only", action="append", choices=known, help="a workload; else all")
-    parser.add_argument(
-        "--rounds", type=int, default=3, help="of the floor and vknode; a peer has one"
-    )
+    parser.add_argument("--only", action="append", metavar="WORKLOAD", help="repeatable; else all")
+    parser.add_argument("--rounds", type=int, default=3, help="of each comparison")
+    parser.add_argument("--scale-pods", type=int, default=20_000, help="on the 5,000 nodes")
     parser.add_argument(
         "--peer",
         action="append",
@@ -24,28 +23,52 @@ def main():
         help="a kwok or virtual-kubelet program, with any flags of its own",
     )
     given = parser.parse_args()
-    contestants, figures = ["floor", "vknode", *given.peer], defaultdict(lambda: defaultdict(list))
-    for workload in map(known.get, given.only or known):
-        turns = contestants[:2] * given.rounds + given.peer
-        for contestant in turns if workload in COMPARED else ["vknode"]:
+    known = {  # each with those that vknode is compared to
+        "slurm_jobs": (slurm.slurm_jobs, ["floor"]),  # first, to notice a missing Slurm at once
+        "containers": (containers.containers, ["kubelet"]),
+        "fleet": (workloads.fleet, [*given.peer, "floor"]),
+        "pods": (workloads.pods, [*given.peer, "floor"]),
+        "processes": (workloads.processes, []),
+        "slurm_queue": (slurm.slurm_queue, []),
+        "flood": (workloads.flood, []),
+        "churn": (workloads.churn, []),
+        "scale": (partial(scale.scale, pods=given.scale_pods), []),
+    }
+    if unknown := set(given.only or ()) - known.keys():
+        parser.error(f"no workload {', '.join(unknown)}: choose from {', '.join(known)}")
+    for name in given.only or known:
+        workload, others = known[name]
+        contestants = ["vknode", *others]
+        _print_table(name, contestants, _run(workload, contestants, given.rounds if others else 1))
+
+
+def _run(workload, contestants, rounds):
+    """Each round begins with another contestant. A figure of None is a run that took too long."""
+    figures = defaultdict(lambda: defaultdict(list))
+    for at in (number % len(contestants) for number in range(rounds)):
+        for contestant in contestants[at:] + contestants[:at]:
             for name, value in asyncio.run(workload(contestant)).items():
-                figures[name][contestant].append(value)
-                print(f"{kind_of(contestant)}: {name}: {value:.2f}", file=sys.stderr, flush=True)
+                figures[name][contestant].append(float("inf") if value is None else value)
+                shown = figures[name][contestant][-1]
+                print(f"{kind_of(contestant)}: {name}: {shown:.2f}", file=sys.stderr, flush=True)
+    return figures
 
-    print("| Median (ratio to the floor) |", " | ".join(map(kind_of, contestants)), "|")
-    print("|---" * (1 + len(contestants)) + "|")
+
+def _print_table(title, contestants, figures):
+    others = [f"{kind_of(other)} | ratio" for other in contestants[1:]]
+    print(f"\n| {title}: median (range) |", " | ".join(["vknode", *others]), "|")
+    print("|---" * (2 * len(contestants)) + "|")
     for name, runs in figures.items():
-        medians = {who: statistics.median(values) for who, values in runs.items()}
-        print(f"| {name} |", " | ".join(_cell(medians, who) for who in contestants), "|")
+        cells = [_cell(runs["vknode"])]
+        for theirs in map(runs.get, contestants[1:]):
+            ratio = theirs and statistics.median(runs["vknode"]) / statistics.median(theirs)
+            cells += [_cell(theirs), f"{ratio:.2f}"] if theirs else ["", ""]
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
-def _cell(medians, who):
-    if who not in medians:
-        return ""
-    ratio = (
-        f" ({medians[who] / medians['floor']:.2f})" if who != "floor" and "floor" in medians else ""
-    )
-    return f"{medians[who]:.4g}{ratio}"
+def _cell(values):
+    spread = f" ({min(values):.3g} to {max(values):.3g})" if values[1:] else ""
+    return f"{statistics.median(values):.5g}{spread}"
 
 
 main()

@@ -1,4 +1,4 @@
-"""One contestant on a control plane of its own, and the ways to load it and to measure it."""
+"""One contestant on a control plane of its own, and the ways to measure it from outside."""
 
 import asyncio
 import json
@@ -14,16 +14,23 @@ from pathlib import Path
 
 import psutil
 
-from tests.benchmarks.floor import bare_node
-from tests.benchmarks.wire import for_all, send, session, watch
+from tests.benchmarks.load import Load
+from tests.benchmarks.wire import session
 from tests.deploy.cluster import DEPLOY
 from tests.support.agents import ROOT, VKNODE, metric
-from tests.support.api import LEASES, audit_log, condition, edited, seconds
+from tests.support.api import audit_log, edited, seconds
+from vknode.local.ports import reserve_port
 from vknode.testing import ControlPlane
 
-PODS = "/api/v1/namespaces/default/pods"
-BURST_TIMEOUT = 60
-"""How long a burst may take, per 2,000 pods."""
+_WRITES = ("create", "update", "patch", "delete")
+
+
+class _ControlPlane(ControlPlane):
+    """The same for every contestant. KWOK's watches fail on etcd 3.4 without this feature gate."""
+
+    def _run(self, program, **flags):
+        gates = {"feature_gates": "WatchList=false"} if program == "kube-apiserver" else {}
+        super()._run(program, **flags, **gates)
 
 
 def kind_of(contestant):
@@ -34,110 +41,71 @@ def has_fleets(contestant):
     return not kind_of(contestant).startswith("virtual-kubelet")
 
 
-def _command(contestant, plane, nodes, kubeconfig):
-    if contestant == "floor":
-        return [sys.executable, "-m", "tests.benchmarks.floor", kubeconfig, str(nodes)]
-    if contestant == "vknode":
-        ports = ["--kubelet-port=0", "--metrics-addr=127.0.0.1:0"]
-        return [
-            VKNODE,
-            f"--kubeconfig={kubeconfig}",
-            "--node-name=bench",
-            f"--nodes={nodes}",
-            "--disable-taint",
-            *ports,
-        ]
-    if has_fleets(contestant):
-        flags = ["--manage-all-nodes", "--node-lease-duration-seconds=40", "--cidr=198.18.0.0/15"]
-    else:
-        (config := plane.kubeconfig.with_name("mock.json")).write_text('{"bench-0": {}}')
-        flags = ["--provider=mock", f"--provider-config={config}", "--nodename=bench-0"]
-        flags += ["--disable-taint", "--metrics-addr=127.0.0.1:0"]
-    return [*shlex.split(contestant), f"--kubeconfig={kubeconfig}", *flags]
-
-
-def _spawn(command, log, env):
-    with log.open("w") as file:
-        return subprocess.Popen(command, stdout=file, stderr=file, cwd=ROOT, env=env)
-
-
 @asynccontextmanager
 async def arena(contestant, nodes, *, as_account=False, flags=()):
     """Entered when every node is Ready and has its lease."""
-    with ControlPlane() as plane:
+    with _ControlPlane() as plane:
         kubeconfig = plane.kubeconfig_for("contestant", groups=["system:masters"])
         if as_account:
             plane.kubectl("apply", f"--kustomize={DEPLOY / 'base'}")
             token = plane.kubectl("--namespace=vknode", "create", "token", "vknode").strip()
             edited(kubeconfig, kubeconfig, user={"token": token})
-        command, log = _command(contestant, plane, nodes, kubeconfig), kubeconfig.with_name("log")
-        env = os.environ | {"KUBECONFIG": str(kubeconfig), "HOME": str(log.parent)}
-        if not has_fleets(contestant):  # it will not start without a serving certificate
-            env["APISERVER_CERT_LOCATION"] = str(log.with_name("server.crt"))
-            env["APISERVER_KEY_LOCATION"] = str(log.with_name("server.key"))
         await asyncio.sleep(2)  # for the controllers to finish starting
-        with _spawn([*command, *flags], log, env) as process:
+        async with session(plane.kubeconfig) as client:
+            load = Load(client, [f"bench-{number}" for number in range(nodes)])
+            ring = Arena(plane, load, contestant, nodes, kubeconfig, flags)
             try:
-                async with session(plane.kubeconfig) as client:
-                    ring = Arena(plane, client, psutil.Process(process.pid), nodes, log)
-                    if kind_of(contestant).startswith("kwok"):  # it only manages Nodes
-                        await asyncio.sleep(2)
-                        await for_all(range(nodes), ring.create_node)
-                    await ring.wait_for_nodes()
-                    yield ring
+                await ring.join()
+                yield ring
+            except TimeoutError as error:
+                raise TimeoutError(f"{contestant}:\n{ring.log.read_text()[-2000:]}") from error
             finally:
-                process.kill()
+                ring.stop()
 
 
 class Arena:
-    def __init__(self, plane, client, process, nodes, log):
-        self._plane, self._client, self._process, self._nodes, self._log = (
-            plane,
-            client,
-            process,
-            nodes,
-            log,
-        )
-        self._serial = 0
+    def __init__(self, plane, load, contestant, nodes, kubeconfig, flags):
+        self.load, self.log = load, kubeconfig.with_name("log")
+        self._plane, self._contestant, self._metrics_port = plane, contestant, reserve_port()
+        self._env = os.environ | {"KUBECONFIG": str(kubeconfig), "HOME": str(self.log.parent)}
+        self._command = [*self._command_for(nodes, kubeconfig), *flags]
+        self._process = self.time_to_join = None
 
-    async def create_node(self, number):
-        await send(self._client, "POST", "/api/v1/nodes", bare_node(f"bench-{number}"))
+    async def join(self):
+        """KWOK creates no Nodes, so it starts first, and is timed from the first one created."""
+        begin = self.start
+        if kind_of(self._contestant).startswith("kwok"):
+            await self.start()
+            await asyncio.sleep(2)
+            begin = self.load.create_nodes
+        self.time_to_join = await self.load.time_to_join(begin)
 
-    async def wait_for_nodes(self):
-        for _ in range(600):
-            await asyncio.sleep(0.5)
-            assert self._process.status() != "zombie", self._log.read_text()[-2000:]
-            page = await send(self._client, "GET", f"{LEASES}?limit=1")
-            if len(page["items"]) + page["metadata"].get("remainingItemCount", 0) == self._nodes:
-                nodes = (await send(self._client, "GET", "/api/v1/nodes"))["items"]
-                if all(condition(node).get("status") == "True" for node in nodes):
-                    return
-        raise TimeoutError("the nodes did not become Ready")
+    async def start(self):
+        self._process = _spawn(self._command, self.log, self._env)
 
-    def writes(self, *kinds):
-        """The time and the object's name, of each write of a (verb, resource) that succeeded."""
-        with audit_log(self._plane).open() as lines:
-            for entry in (json.loads(line) for line in lines if line.endswith("\n")):
-                about = entry.get("objectRef", {})
-                resource = "/".join(filter(None, map(about.get, ("resource", "subresource"))))
-                if (entry["verb"], resource) in kinds and entry["responseStatus"]["code"] < 300:
-                    yield seconds(entry["stageTimestamp"]), about.get("name")
+    def stop(self):
+        if self._process:
+            self._process.terminate()
+            self._process.wait(10)
 
-    def registration_time(self):
-        kinds = [
-            ("create", "nodes"),
-            ("create", "leases"),
-            ("patch", "nodes/status"),
-            ("update", "nodes/status"),
-        ]
-        times = [moment for moment, _ in self.writes(*kinds)]
-        return max(times) - min(times)
+    def writes(self, since=0):
+        """The time, resource and object's name of each write of the contestant that succeeded."""
+        current = audit_log(self._plane)
+        for path in (*current.parent.glob("audit-*.log"), current):
+            with path.open() as lines:
+                for entry in (json.loads(line) for line in lines if line.endswith("\n")):
+                    done = entry["verb"] in _WRITES and entry["responseStatus"]["code"] < 300
+                    moment, about = seconds(entry["stageTimestamp"]), entry.get("objectRef", {})
+                    if done and moment > since and entry["user"].get("username") != "admin":
+                        parts = filter(None, map(about.get, ("resource", "subresource")))
+                        yield moment, "/".join(parts), about.get("name")
 
     def longest_gap(self, since):
         """Between two renewals of one lease, or since its last."""
         now, renewals = time.time(), defaultdict(list)
-        for moment, name in self.writes(("create", "leases"), ("update", "leases")):
-            renewals[name].append(moment)
+        for moment, resource, name in self.writes():
+            if resource == "leases":
+                renewals[name].append(moment)
         return max(
             b - a for times in renewals.values() for a, b in pairwise([*times, now]) if b > since
         )
@@ -145,81 +113,39 @@ class Arena:
     def cpu(self):
         return sum(self._process.cpu_times()[:2])
 
+    async def cpu_at_rest(self, duration=30):
+        """As a share of one core, once every node has fallen into step."""
+        await asyncio.sleep(15)
+        before = self.cpu()
+        await asyncio.sleep(duration)
+        return (self.cpu() - before) / duration
+
     def mebibytes(self):
         return self._process.memory_info().rss / 2**20
 
-    def tasks(self):
-        lines = (json.loads(line) for line in self._log.read_text().splitlines())
-        return metric(
-            next(x["port"] for x in lines if x["event"] == "health.listening"), "vknode_tasks"
-        )
+    def metric(self, name):
+        return metric(self._metrics_port, name)
 
-    async def run_pods(self, count, *, pause=None):
-        """When each was seen bound, and when Ready. With a `pause`, one follows another."""
-        names = [f"pod-{self._serial + number}" for number in range(count)]
-        self._serial += count
-        bound, ready, progress = {}, {}, asyncio.Event()
+    def _command_for(self, nodes, kubeconfig):
+        if self._contestant == "floor":
+            return [sys.executable, "-m", "tests.benchmarks.floor", kubeconfig, str(nodes)]
+        if self._contestant == "vknode":
+            flags = ["--node-name=bench", f"--nodes={nodes}", "--disable-taint"]
+            flags += [f"--kubelet-port={reserve_port()}"]
+            flags += [f"--metrics-addr=127.0.0.1:{self._metrics_port}"]
+            return [VKNODE, f"--kubeconfig={kubeconfig}", *flags]
+        if has_fleets(self._contestant):
+            flags = ["--manage-all-nodes", "--node-lease-duration-seconds=40"]
+            flags += ["--cidr=198.18.0.0/15"]
+        else:
+            (config := kubeconfig.with_name("mock.json")).write_text('{"bench-0": {}}')
+            flags = ["--provider=mock", f"--provider-config={config}", "--nodename=bench-0"]
+            flags += ["--disable-taint", "--metrics-addr=127.0.0.1:0"]
+            self._env["APISERVER_CERT_LOCATION"] = str(kubeconfig.with_name("server.crt"))
+            self._env["APISERVER_KEY_LOCATION"] = str(kubeconfig.with_name("server.key"))
+        return [*shlex.split(self._contestant), f"--kubeconfig={kubeconfig}", *flags]
 
-        async def follow(version):
-            async for kind, pod in watch(self._client, PODS, version):
-                name, now = pod["metadata"]["name"], time.monotonic()
-                if kind == "ADDED":
-                    bound[name] = now
-                elif name in bound and condition(pod).get("status") == "True":
-                    ready.setdefault(name, now)
-                    progress.set()
 
-        async def reach(total):
-            while len(ready) < total:
-                progress.clear()
-                await progress.wait()
-
-        following = asyncio.create_task(follow(await self._version()))
-        try:
-            async with asyncio.timeout(BURST_TIMEOUT * max(1, count / 2000)):
-                if pause is None:
-                    await for_all(names, self._create_pod)
-                for number, name in enumerate(names if pause else (), start=1):
-                    await self._create_pod(name)
-                    await reach(number)
-                    await asyncio.sleep(pause)
-                await reach(count)
-        except TimeoutError:
-            pass  # the caller sees how many made it
-        following.cancel()
-        return bound, ready
-
-    async def create_pods(self, count, command):
-        names = [f"pod-{number}" for number in range(count)]
-        await for_all(names, lambda name: self._create_pod(name, command))
-
-    async def run_to_success(self, count, command):
-        version, succeeded = await self._version(), set()
-        await self.create_pods(count, command)
-        async with asyncio.timeout(15 * BURST_TIMEOUT):
-            async for _, pod in watch(self._client, PODS, version):
-                assert pod["status"]["phase"] != "Failed", pod["status"]
-                if pod["status"]["phase"] == "Succeeded":
-                    succeeded.add(pod["metadata"]["name"])
-                if len(succeeded) == count:
-                    return
-        raise ConnectionError("the watch has ended")
-
-    async def delete_pods(self, names):
-        await for_all(names, lambda name: send(self._client, "DELETE", f"{PODS}/{name}"))
-        async with asyncio.timeout(5 * BURST_TIMEOUT):
-            while (await send(self._client, "GET", f"{PODS}?limit=1"))["items"]:  # noqa: ASYNC110
-                await asyncio.sleep(0.1)
-
-    async def _version(self):
-        return (await send(self._client, "GET", f"{PODS}?limit=1"))["metadata"]["resourceVersion"]
-
-    async def _create_pod(self, name, command=None):
-        node = f"bench-{int(name.partition('-')[2]) % self._nodes}"
-        spec = {
-            "nodeName": node,
-            "containers": [{"name": "main", "image": "example.invalid/app:1"}],
-        }
-        if command:
-            spec["containers"][0]["command"], spec["restartPolicy"] = command, "Never"
-        await send(self._client, "POST", PODS, {"metadata": {"name": name}, "spec": spec})
+def _spawn(command, log, env):
+    with log.open("a") as file:
+        return psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT, cwd=ROOT, env=env)

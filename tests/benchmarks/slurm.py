@@ -7,6 +7,7 @@ import time
 from contextlib import asynccontextmanager
 
 from tests.benchmarks.arena import arena
+from tests.benchmarks.load import running
 from tests.support.slurm import Slurm
 
 JOBS, QUEUED = 200, 1000
@@ -31,8 +32,6 @@ async def _until(condition, timeout=900):
 
 async def slurm_jobs(contestant):
     """From the first submission until the user can see that the last job has succeeded."""
-    if contestant not in ("floor", "vknode"):
-        return {}
     with Slurm(min_job_age=3600) as slurm:
         if contestant == "floor":
             began = time.monotonic()
@@ -44,7 +43,7 @@ async def slurm_jobs(contestant):
             return {f"{JOBS} Slurm jobs of 5 s, s": time.monotonic() - began}
         async with _agent(slurm) as ring:
             began = time.monotonic()
-            await ring.run_to_success(JOBS, ["sleep", "5"])
+            await ring.load.run_to_success(JOBS, running("sleep", "5"))
             return {f"{JOBS} Slurm jobs of 5 s, s": time.monotonic() - began}
 
 
@@ -58,7 +57,7 @@ async def slurm_queue(contestant):
     with Slurm() as slurm:
         async with _agent(slurm, options={"hold": None}) as ring:
             began = time.monotonic()
-            await ring.create_pods(QUEUED, ["true"])
+            await ring.load.create_pods(QUEUED, running("true"))
             await _until(lambda: asyncio.to_thread(lambda: len(slurm.jobs()) == QUEUED))
             submitted = time.monotonic() - began
             await asyncio.sleep(2 * POLL_INTERVAL)

@@ -1,72 +1,70 @@
 """Each workload runs one contestant once, and returns its figures by name."""
 
 import asyncio
-import statistics
 import time
 
+import psutil
+
 from tests.benchmarks.arena import arena, has_fleets
-from tests.benchmarks.slurm import slurm_jobs, slurm_queue
+from tests.benchmarks.load import running
+from vknode.providers.process import shim
+
+_SETTLE = 5  # for the writes that follow a burst, such as Events
+_PROCESSES = 50
 
 
-async def nodes(contestant):
-    figures = {}
-    for count in (500, 1000, 5000) if has_fleets(contestant) else ():
-        async with arena(contestant, count) as ring:
-            figures[f"{count} nodes to Ready, s"] = ring.registration_time()
-            if count == 1000:
-                await asyncio.sleep(15)  # until every node has fallen into step
-                cpu, began = ring.cpu(), time.time()
-                await asyncio.sleep(20)
-                cpu, ended = ring.cpu() - cpu, time.time()
-                renewals = sum(began < t < ended for t, _ in ring.writes(("update", "leases")))
-                figures["CPU per renewal at 1000 nodes, µs"] = cpu / renewals * 1e6
-    return figures
+async def fleet(contestant):
+    """1,000 nodes, and then 2,000 pods spread over them."""
+    if not has_fleets(contestant):
+        return {}
+    async with arena(contestant, 1000) as ring:
+        figures = {"1000 nodes to Ready with leases, s": ring.time_to_join}
+        figures["CPU at rest, % of a core"] = 100 * await ring.cpu_at_rest()
+        figures["memory with the nodes, MiB"] = ring.mebibytes()
+        before = ring.cpu()
+        figures["2000 pods on them to Ready, s"] = await ring.load.burst(2000)
+        await asyncio.sleep(_SETTLE)
+        figures["CPU per pod, ms"] = 1000 * (ring.cpu() - before) / 2000
+        return figures | {"memory with the pods, MiB": ring.mebibytes()}
 
 
 async def pods(contestant):
+    """On one node: first one after another, and then in a burst."""
     async with arena(contestant, 1) as ring:
         figures = {"memory with one node, MiB": ring.mebibytes()}
-        bound, ready = await ring.run_pods(300, pause=0.02)
-        delays = [1000 * (ready[name] - bound[name]) for name in ready]
-        figures["one pod to Ready, median ms"] = statistics.median(delays)
-        figures["one pod to Ready, p99 ms"] = statistics.quantiles(
-            delays, n=100, method="inclusive"
-        )[98]
-        for count in (200, 2000):
-            await asyncio.sleep(2)
-            figures |= await _burst(ring, count)
-    return figures
+        median, p99 = await ring.load.one_by_one(300)
+        figures |= {"one pod to Ready, median ms": median, "one pod to Ready, p99 ms": p99}
+        await asyncio.sleep(2)
+        return figures | {"200 pods to Ready, s": await ring.load.burst(200)}
 
 
-async def _burst(ring, count):
-    bound, ready = await ring.run_pods(count)
-    if len(ready) < count:
-        return {f"{count} pods: Ready when time ran out": len(ready)}
-    return {f"{count} pods to Ready, s": max(ready.values()) - min(bound.values())}
+async def processes(contestant):
+    """Real processes. The memory is that of the agent and its shims, each page counted once."""
+    flags = ["--provider=process", f"--capacity=pods={2 * _PROCESSES}"]
+    async with arena(contestant, 1, flags=flags) as ring:
+        before = ring.mebibytes()
+        try:
+            median, _ = await ring.load.one_by_one(_PROCESSES, running("sleep", "600"), pause=0.2)
+            shims = sum(process.memory_full_info().pss for process in _shims()) / 2**20
+            return {
+                "process: one pod to Ready, median ms": median,
+                "process: memory per pod, MiB": (ring.mebibytes() - before + shims) / _PROCESSES,
+            }
+        finally:
+            await ring.load.delete_pods()
 
 
-async def rest(contestant):
-    async with arena(contestant, 1) as ring:
-        alone = ring.mebibytes()
-    async with arena(contestant, 5000) as ring:
-        began = time.time()
-        await asyncio.sleep(300)
-        return {
-            "5000 nodes for 5 minutes, longest gap s": ring.longest_gap(began),
-            "memory per further node, KiB": (ring.mebibytes() - alone) * 1024 / 4999,
-        }
+def _shims():
+    found = psutil.process_iter(["cmdline"])
+    return [process for process in found if shim.__file__ in (process.info["cmdline"] or ())]
 
 
 async def flood(contestant):
+    """As a ServiceAccount, whose requests the API server may queue."""
     async with arena(contestant, 100, as_account=True) as ring:
-        before, began = ring.mebibytes(), time.time()
-        figures = await _burst(ring, 5000)
-        figures["5000 pods on 100 nodes, longest gap s"] = ring.longest_gap(began)
-        await ring.run_pods(5000)
-        await asyncio.sleep(65)  # a resync
-        return figures | {
-            "memory per pod at 10000, KiB": (ring.mebibytes() - before) * 1024 / 10_000
-        }
+        began = time.time()
+        assert await ring.load.burst(5000)
+        return {"5000 pods at once on 100 nodes, longest gap s": ring.longest_gap(began)}
 
 
 async def churn(contestant):
@@ -74,14 +72,10 @@ async def churn(contestant):
     async with arena(contestant, 10) as ring:
         for wave in range(101):
             if wave in (0, 2, 100):
-                await asyncio.sleep(5)
+                await asyncio.sleep(_SETTLE)
                 figures[f"after {wave * 500} pods, MiB"] = ring.mebibytes()
-                figures[f"after {wave * 500} pods, tasks"] = ring.tasks()
+                figures[f"after {wave * 500} pods, tasks"] = ring.metric("vknode_tasks")
             if wave < 100:
-                _, ready = await ring.run_pods(500)
-                await ring.delete_pods(ready)
+                assert await ring.load.burst(500)
+                await ring.load.delete_pods()
     return figures
-
-
-COMPARED = [slurm_jobs, nodes, pods]  # first, so that a missing Slurm is noticed at once
-OURS_ALONE = [slurm_queue, rest, flood, churn]
