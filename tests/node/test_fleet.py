@@ -20,6 +20,13 @@ def test_a_turn_keeps_its_phase_and_is_never_much_late(phase, last, slack):
     assert RenewalSchedule(phase).next_turn(turn + 0.1, 10, slack) == pytest.approx(turn + 10)
 
 
+def test_a_thousand_nodes_renew_in_even_batches():
+    turns = [RenewalSchedule(node / 1000).next_turn(100, 10, 5) for node in range(1000)]
+    batches = Counter(round(turn, 6) for turn in turns)
+    assert len(batches) == 40
+    assert max(batches.values()) <= 26
+
+
 def test_a_fleet_shares_its_watches_and_port_and_spreads_its_renewals(
     api, name, control_plane, start_agent, space, kubelet
 ):

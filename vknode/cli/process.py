@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from asyncio import sslproto
 from collections.abc import Awaitable, Callable
 from types import FrameType
 
@@ -75,6 +76,8 @@ class Signals:
         # With thousands of pods, the collector's default pace costs a sixth of all CPU time.
         gc.freeze()
         gc.set_threshold(20_000)
+        # Each TLS connection keeps a buffer of this size, by default 256 KiB. A record is 16 KiB.
+        sslproto.SSLProtocol.max_size = 32 * 1024
         return asyncio.run(cancellable())
 
     def _handle(self, number: int, frame: FrameType | None) -> None:

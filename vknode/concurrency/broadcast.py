@@ -4,6 +4,8 @@ There is no queue: a waiter compares versions, so it cannot miss a change, and i
 newest value. Everything happens on one event loop; nothing here is thread-safe.
 """
 
+import asyncio
+import math
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -18,7 +20,7 @@ class Broadcast(Generic[T]):
     def __init__(self, value: T) -> None:
         self._value = value
         self._version = 0
-        self._waiters: set[anyio.Event] = set()
+        self._waiters: set[asyncio.Future[bool]] = set()
 
     @property
     def value(self) -> T:
@@ -37,12 +39,13 @@ class Broadcast(Generic[T]):
         self._value = value
         self._version += 1
         for waiter in self._waiters:
-            waiter.set()
+            _wake(waiter)
 
     async def wait(self, seen: int, *, timeout: float | None = None) -> T:
         """Return the newest value as soon as `version` is past `seen`, or raise TimeoutError."""
-        with anyio.fail_after(timeout):
-            await _any_newer({self: seen})
+        await _any_newer({self: seen}, timeout)
+        if self._version <= seen:
+            raise TimeoutError
         return self._value
 
     async def __aiter__(self) -> AsyncIterator[T]:
@@ -71,19 +74,30 @@ class Changes:
 
     async def wait(self, timeout: float | None = None) -> None:
         """Return once any has changed since the previous return, or the timeout has passed."""
-        with anyio.move_on_after(timeout):
-            await _any_newer(self._seen)
+        await _any_newer(self._seen, timeout)
         self._seen = {broadcast: broadcast.version for broadcast in self._seen}
 
 
-async def _any_newer(seen: Mapping[Broadcast[Any], int]) -> None:
+async def _any_newer(seen: Mapping[Broadcast[Any], int], timeout: float | None) -> None:
+    """On a bare future: a fleet has thousands of these waits, and a scope and event are 2 KiB."""
+    loop = asyncio.get_running_loop()
+    deadline = math.inf if timeout is None else loop.time() + timeout
     await anyio.lowlevel.checkpoint()
-    while not any(broadcast.version > version for broadcast, version in seen.items()):
-        woken = anyio.Event()
+    while all(broadcast._version <= version for broadcast, version in seen.items()):
+        woken = loop.create_future()
+        timer = loop.call_at(deadline, _wake, woken, True) if deadline < math.inf else None
         for broadcast in seen:
             broadcast._waiters.add(woken)
         try:
-            await woken.wait()
+            if await woken:
+                return
         finally:
+            if timer:
+                timer.cancel()
             for broadcast in seen:
                 broadcast._waiters.discard(woken)
+
+
+def _wake(waiter: asyncio.Future[bool], timed_out: bool = False) -> None:
+    if not waiter.done():
+        waiter.set_result(timed_out)

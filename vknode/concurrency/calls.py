@@ -6,6 +6,7 @@ for a stuck one for ever, and the agent has to be able to stop.
 """
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
@@ -46,23 +47,22 @@ class Calls:
         timeout: float,
     ) -> T:
         """Like `call`, but also takes the free lanes among `others`, and passes them on."""
-        scope = anyio.CancelScope()
+        deadline = anyio.current_time() + timeout
+        while earlier := self._running.get(lane):
+            await _wait_for(earlier, deadline, timeout)
+        free = [other for other in others if other not in self._running]
+        lanes, scope = [lane, *free], anyio.CancelScope()
+        task = asyncio.create_task(_run(partial(function, free), scope))
+        self._running |= dict.fromkeys(lanes, task)
+        task.add_done_callback(partial(self._finished, lanes))
         try:
-            with anyio.move_on_after(timeout):
-                while earlier := self._running.get(lane):
-                    await asyncio.wait([earlier])
-                free = [other for other in others if other not in self._running]
-                lanes = [lane, *free]
-                task = asyncio.create_task(_run(partial(function, free), scope))
-                self._running |= dict.fromkeys(lanes, task)
-                task.add_done_callback(partial(self._finished, lanes))
-                await asyncio.wait([task])
-                if task.cancelled():  # the callee cancelled itself; the caller goes on
-                    raise RuntimeError("the call was cancelled")
-                return task.result()
-        finally:
+            await _wait_for(task, deadline, timeout)
+        except BaseException:
             scope.cancel()
-        raise TimeoutError(f"no answer within {timeout:g}s")
+            raise
+        if task.cancelled():  # the callee cancelled itself; the caller goes on
+            raise RuntimeError("the call was cancelled")
+        return task.result()
 
     def busy(self, lane: Hashable) -> bool:
         return lane in self._running
@@ -91,6 +91,13 @@ def exit_as_error() -> Iterator[None]:
         yield
     except SystemExit as error:
         raise RuntimeError(f"it called sys.exit({error.code!r})") from error
+
+
+async def _wait_for(task: asyncio.Task[Any], deadline: float, timeout: float) -> None:
+    left = deadline - anyio.current_time() if deadline < math.inf else None
+    await asyncio.wait([task], timeout=left)
+    if not task.done():
+        raise TimeoutError(f"no answer within {timeout:g}s")
 
 
 async def _run(function: Callable[[], Awaitable[T]], scope: anyio.CancelScope) -> T:

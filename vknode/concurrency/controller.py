@@ -45,26 +45,28 @@ class Controller(Generic[K]):
     def __init__(self, workers: int, on_wait: Callable[[float], None] = lambda _: None) -> None:
         """`on_wait` is told how long each key has waited for its turn."""
         self.queue = WorkQueue[K]()
-        self._workers = anyio.Semaphore(workers, fast_acquire=True)
+        self._workers = workers
         self._on_wait = on_wait
         self._backoffs: dict[K, Backoff] = {}
 
     async def run(self, reconcile: Callable[[K], Awaitable[Outcome]]) -> None:
         async with anyio.create_task_group() as tasks:
-            while True:
-                key, waited = await self.queue.get()
-                started = anyio.current_time()
-                await self._workers.acquire()
-                self._on_wait(waited + anyio.current_time() - started)
-                tasks.start_soon(self._work, reconcile, key)
+            for _ in range(self._workers):
+                tasks.start_soon(self._work, reconcile)
 
-    async def _work(self, reconcile: Callable[[K], Awaitable[Outcome]], key: K) -> None:
+    async def _work(self, reconcile: Callable[[K], Awaitable[Outcome]]) -> None:
+        while True:
+            await anyio.lowlevel.checkpoint()  # many turns never wait, and must not hold the loop
+            key, waited = await self.queue.get()
+            self._on_wait(waited)
+            await self._turn(reconcile, key)
+
+    async def _turn(self, reconcile: Callable[[K], Awaitable[Outcome]], key: K) -> None:
         try:
             outcome = await reconcile(key)
         except Exception:
             log.exception("task.crashed", task="reconcile", key=key)
             outcome = Result.ERROR
-        self._workers.release()
         self.queue.done(key)
         backoff = self._backoffs.pop(key, None)
         match outcome:

@@ -11,8 +11,6 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-import anyio
-
 K = TypeVar("K", bound=Hashable)
 
 
@@ -22,7 +20,7 @@ class WorkQueue(Generic[K]):
         self._waiting: OrderedDict[K, float] = OrderedDict()  # when each key was added
         self._working: dict[K, bool] = {}  # whether it was added again
         self._delayed: dict[K, asyncio.TimerHandle] = {}
-        self._added = anyio.Event()
+        self._unclaimed = asyncio.Semaphore(0)  # so that a key wakes only one worker
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -31,9 +29,9 @@ class WorkQueue(Generic[K]):
         self._cancel_delayed(key)
         if key in self._working:
             self._working[key] = True
-        else:
-            self._waiting.setdefault(key, self._loop.time())
-            self._added.set()
+        elif key not in self._waiting:
+            self._waiting[key] = self._loop.time()
+            self._unclaimed.release()
 
     def add_after(self, key: K, delay: float) -> None:
         due = self._loop.time() + delay
@@ -44,10 +42,7 @@ class WorkQueue(Generic[K]):
 
     async def get(self) -> tuple[K, float]:
         """The next key, and how long it has waited. The caller must call `done`."""
-        while not self._waiting:
-            if self._added.is_set():
-                self._added = anyio.Event()
-            await self._added.wait()
+        await self._unclaimed.acquire()
         key, since = self._waiting.popitem(last=False)
         self._working[key] = False
         return key, self._loop.time() - since

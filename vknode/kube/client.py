@@ -1,5 +1,6 @@
 """Requests to the API server over one pool of connections, each with a deadline."""
 
+import asyncio
 import random
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -82,6 +83,11 @@ class Client:
     @property
     def in_flight(self) -> int:
         return self._max_in_flight - self._slots.value
+
+    async def wait_for_turn(self) -> None:
+        """Return once the requests that are waiting now have been sent."""
+        async with self._slots:
+            pass
 
     def server_ca(self) -> bytes:
         """The CA that we trust for the server, or nothing if that is left to the system."""
@@ -198,7 +204,7 @@ class Client:
         pool = None
         try:
             pool = self._current_pool()
-            with anyio.fail_after(self._deadline):
+            async with asyncio.timeout(self._deadline):
                 response = await pool.request(
                     "GET" if verb == "WATCH" else verb,
                     self._server + path,

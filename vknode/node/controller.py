@@ -58,10 +58,10 @@ class NodeController:
         self._name = name
         self._schedule = schedule
         self._shared = shared
-        self._node = Broadcast[Object | None](None)
-        self._uid = Broadcast[str | None](None)
+        self._node: Broadcast[Object | None] = Broadcast(None)
+        self._uid: Broadcast[str | None] = Broadcast(None)
         self._hints = Notifier()
-        self._description = Broadcast[NodeDescription | Undescribed](Undescribed())
+        self._description: Broadcast[NodeDescription | Undescribed] = Broadcast(Undescribed())
         connection, timing = shared.connection, shared.timing
         self.lease = (
             LeaseRenewer(

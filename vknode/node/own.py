@@ -55,11 +55,17 @@ class OwnNodes(Nodes):
         self._controllers[name].observe(node)
 
     async def _start(self, tasks: TaskGroup) -> None:
+        for controller in self._controllers.values():
+            controller.start_lease(tasks)
+        tasks.start_soon(self._start_statuses, tasks)
+
+    async def _start_statuses(self, tasks: TaskGroup) -> None:
+        """Only as fast as they can be written, since a request that waits its turn takes memory."""
         for at, controller in enumerate(self._controllers.values(), start=1):
             controller.start_status(tasks)
-            controller.start_lease(tasks)
-            if at % _STARTED_AT_ONCE == 0:  # lets the first ones' requests out meanwhile
+            if at % _STARTED_AT_ONCE == 0:
                 await anyio.lowlevel.checkpoint()
+                await self._shared.connection.requests.wait_for_turn()
 
     async def _delete(self, name: str, uid: str) -> None:
         try:

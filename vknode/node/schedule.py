@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from vknode.telemetry.failures import Throttled
 
+_TICKS = 40  # in an interval. Renewals that share a tick share the cost of waking the process
+
 
 @dataclass(frozen=True, slots=True)
 class RenewalSchedule:
@@ -23,7 +25,8 @@ class RenewalSchedule:
         if self.phase is None:
             return last + interval
         earliest = last + min(interval / 2, slack)
-        return (math.ceil(earliest / interval - self.phase) + self.phase) * interval
+        phase = math.floor(self.phase * _TICKS) / _TICKS
+        return (math.ceil(earliest / interval - phase) + phase) * interval
 
     def jittered(self, interval: float) -> float:
         """A single node has no phase, so jitter spreads the renewals of many agents."""

@@ -5,7 +5,7 @@ A condition, unlike an annotation, is not copied along with a pod.
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -64,7 +64,8 @@ class Checkpoint:
         return self.ran if self.stage is Stage.STARTED else max(0, self.ran - 1)
 
     def condition(self, key: str) -> Object:
-        facts = {name: value for name, value in asdict(self).items() if value not in (0, None)}
+        values = ((name, getattr(self, name)) for name in self.__dataclass_fields__)
+        facts = {name: value for name, value in values if value not in (0, None)}
         stage = str(facts.pop("stage"))
         message = json.dumps({"version": 1, "key": key, **facts}, separators=(",", ":"))
         return condition(RUN_CONDITION, True, stage, message)

@@ -55,7 +55,7 @@ class PodWorker:
         status = (run.manifest or {}).get("status", {})
         self.run = run
         self.addresses: Sequence[str] = tuple(entry["ip"] for entry in status.get("podIPs", ()))
-        self.probe_counts = Counter[tuple[str, str, bool | None]]()
+        self.probe_counts: Counter[tuple[str, str, bool | None]] = Counter()
         """By container, kind of probe and whether it passed."""
         self._moved = self._abandoned = self._edited = False
         self._actions = actions
