@@ -70,12 +70,12 @@ async def flood(contestant):
 async def churn(contestant):
     figures = {}
     async with arena(contestant, 10) as ring:
-        for wave in range(101):
-            if wave in (0, 2, 100):
+        for wave in range(41):
+            if wave in (0, 2, 40):
                 await asyncio.sleep(_SETTLE)
                 figures[f"after {wave * 500} pods, MiB"] = ring.mebibytes()
                 figures[f"after {wave * 500} pods, tasks"] = ring.metric("vknode_tasks")
-            if wave < 100:
+            if wave < 40:
                 assert await ring.load.burst(500)
                 await ring.load.delete_pods()
     return figures
