@@ -7,7 +7,8 @@ WORKDIR /src
 # Dependencies come first, so that a change of code reuses their layer.
 COPY pyproject.toml constraints.txt ./
 RUN python3 -m venv /opt/vknode \
-    && python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > requirements.txt \
+    && python3 -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+      print(*project["dependencies"], *project["optional-dependencies"]["otel"], sep="\n")' > requirements.txt \
     && /opt/vknode/bin/pip install --constraint constraints.txt --requirement requirements.txt
 COPY README.md LICENSE ./
 COPY vknode vknode

@@ -55,7 +55,7 @@ format: $(READY)
 
 pins: ## Move every pinned version to the newest that pyproject.toml allows.
 	$(PYTHON) -m venv --clear build/pins
-	build/pins/bin/pip install --quiet --editable ".[local,dev]"
+	build/pins/bin/pip install --quiet --editable ".[local,otel,dev]"
 	build/pins/bin/pip freeze --exclude-editable > constraints.txt
 
 kind-up:
@@ -87,5 +87,5 @@ clean:
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vknode needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local,otel,dev]"
 	@touch $@

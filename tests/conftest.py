@@ -38,7 +38,7 @@ def anyio_backend(request):
 @pytest.fixture(autouse=True)
 def _clean_environment(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if name.startswith(("VKNODE_", "KUBERNETES_")) or name in GO_SPELLINGS:
+        if name.startswith(("VKNODE_", "KUBERNETES_", "OTEL_")) or name in GO_SPELLINGS:
             monkeypatch.delenv(name)
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "no-kubeconfig"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))

@@ -24,7 +24,8 @@ def _imported():
 
 def test_every_library_that_the_package_imports_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = {*map(_normal, project["dependencies"] + project["optional-dependencies"]["local"])}
+    extras = project["optional-dependencies"]
+    declared = {*map(_normal, project["dependencies"] + extras["local"] + extras["otel"])}
     # pytest is imported only by the plugin and the conformance kit, which pytest loads.
     names = {name.partition(".")[0] for name in _imported()} - {"vknode", "pytest"}
     libraries = names - sys.stdlib_module_names

@@ -1,6 +1,7 @@
 """The supervisor: creates the agent's components and runs them."""
 
 from functools import partial
+from importlib.metadata import version
 from socket import socket
 from typing import NamedTuple
 
@@ -23,10 +24,11 @@ from vknode.pods.controller import PodController
 from vknode.pods.orphans import clear
 from vknode.provider_client import ProviderClient
 from vknode.settings.model import Settings
+from vknode.telemetry import traces
 from vknode.telemetry.failures import FailureLog
 from vknode.telemetry.health import health_server
 from vknode.telemetry.logs import configure_logs
-from vknode.telemetry.metrics import LEADER
+from vknode.telemetry.metrics import AGENT_INFO, BUILD_INFO, LEADER
 from vknode.telemetry.watchdog import watch_event_loop
 
 log = structlog.get_logger()
@@ -89,8 +91,11 @@ class Agent:
             node=plan.settings.node_name,
             provider=plan.provider.name,
         )
+        elects = "true" if plan.leader_lease else "false"
+        AGENT_INFO.labels(plan.settings.node_name, plan.provider.name, elects).set(1)
+        BUILD_INFO.labels(version("vknode")).set(1)
         heartbeat_deadline = min(REQUEST_DEADLINE, max(1, plan.timing.heartbeat_interval))
-        with ungrouped():
+        with ungrouped(), traces.exporting():
             async with (
                 connect(plan.current_target, heartbeat_deadline) as connection,
                 health_server(plan.settings.metrics_addr, self.problems),

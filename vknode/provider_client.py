@@ -53,6 +53,7 @@ from vknode.runtime.adapter import RuntimeProvider
 from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.pod_worker import PodWorker
 from vknode.state_directory import StateDirectory
+from vknode.telemetry import traces
 from vknode.telemetry.metrics import PROVIDER_CALLS, PROVIDER_ERRORS
 
 T = TypeVar("T")
@@ -320,7 +321,7 @@ class ProviderClient:
 
 @contextmanager
 def _measured(method: str) -> Iterator[None]:
-    with PROVIDER_CALLS.labels(method).time():
+    with PROVIDER_CALLS.labels(method).time(), traces.span(f"provider.{method}"):
         try:
             yield
         except Exception:

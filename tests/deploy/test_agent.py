@@ -117,6 +117,14 @@ def test_its_permissions_are_enough_for_exec_attach_and_port_forward(cluster, st
     assert all(request["responseStatus"]["code"] != 403 for request in audit(cluster, ACCOUNT))
 
 
+def test_its_permissions_are_enough_to_reject_a_pod(cluster, start_replica, tmp_path):
+    (config := tmp_path / "mock.yaml").write_text("strict: true")
+    start_replica(provider_config=config)
+    space = Space(cluster.api, "work")
+    space.run(nodeName="vknode", containers=[container(resources={"requests": {"cpu": "999"}})])
+    assert space.wait_phase("Failed")["status"]["reason"] == "OutOfcpu"
+
+
 def test_heartbeats_and_nothing_else_get_a_nodes_priority(cluster, start_replica):
     replica = start_replica()
     cluster.api.wait_ready("vknode")

@@ -7,6 +7,7 @@ import pytest
 from tests.support.batch import Batch, Scheduler
 from tests.support.space import status_of, terminated
 from tests.support.waiting import until
+from vknode.telemetry.metrics import ORPHANS_REMOVED
 
 
 @pytest.fixture
@@ -108,8 +109,13 @@ def test_only_our_own_orphans_are_swept(space, start_batch, scheduler):
     others = {"vk1-0000000000-0000000000000000-0", "payroll"}
     for name in others:
         scheduler.submit(name)
+
+    def removed():
+        return ORPHANS_REMOVED.collect()[0].samples[0].value
+
+    before = removed()
     start_batch(full_resync_period="100ms")
-    until(lambda: len(scheduler.jobs()) == 3, "the sweep")
+    until(lambda: len(scheduler.jobs()) == 3 and removed() == before + 1, "the sweep")
     assert {facts["name"] for facts in scheduler.jobs().values()} == {kept, *others}
 
 

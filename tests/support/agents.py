@@ -37,9 +37,8 @@ def http_get(port, path):
 def metric(port, name, **labels):
     families = text_string_to_metric_families(http_get(port, "/metrics")[1])
     samples = [sample for family in families for sample in family.samples]
-    return next(
-        sample.value for sample in samples if (sample.name, sample.labels) == (name, labels)
-    )
+    found = (sample.value for sample in samples if (sample.name, sample.labels) == (name, labels))
+    return next(found, None)
 
 
 class AgentThread:

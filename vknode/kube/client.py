@@ -18,6 +18,7 @@ from vknode.kube.credentials import Credentials
 from vknode.kube.errors import ApiError, NotFound, WatchBroken, error_from_response
 from vknode.kube.objects import Object
 from vknode.kube.pool import Pool
+from vknode.telemetry import traces
 from vknode.telemetry.metrics import API_REQUESTS
 
 _USER_AGENT = f"vknode/{version('vknode')}"
@@ -160,8 +161,9 @@ class Client:
         query: Mapping[str, object] | None = None,
         body: Object | None = None,
     ) -> Object:
-        async with self._slots:
-            _, content = await self._exchange(verb, path, query, body)
+        with traces.span(verb, {"http.request.method": verb, "url.path": path}):
+            async with self._slots:
+                _, content = await self._exchange(verb, path, query, body)
         try:
             return dict(from_json(content))
         except (ValueError, TypeError):

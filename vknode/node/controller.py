@@ -124,6 +124,10 @@ class NodeController:
     def describe_again(self) -> None:
         self._hints.notify()
 
+    @property
+    def is_ready(self) -> bool:
+        return conditions_of(self._node.value or {}).get("Ready", {}).get("status") == "True"
+
     def problem(self) -> str:
         """Why the node is not in service, or an empty string."""
         if not (node := self._node.value):

@@ -24,7 +24,7 @@ from vknode.node.readiness import NOT_LISTED, follow_pod_access
 from vknode.node.status import NODES
 from vknode.provider_client import ProviderClient
 from vknode.telemetry.failures import Throttled
-from vknode.telemetry.metrics import LEASE_AGE
+from vknode.telemetry.metrics import LEASE_AGE, NODES_BY_READINESS
 
 log = structlog.get_logger()
 
@@ -100,13 +100,14 @@ class Nodes(ABC):
         )
         LEASE_AGE.set_function(self._oldest_lease_age)
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(supervise, "ping", ping)
-                tasks.start_soon(follow_pod_access, pod_informers, self._shared.pods)
-                tasks.start_soon(supervise, "node watch", self._informer.run)
-                await self._informer.wait_synced()
-                await self._start(tasks)
-                task_status.started()
+            with NODES_BY_READINESS.counted_by(self._by_readiness):
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(supervise, "ping", ping)
+                    tasks.start_soon(follow_pod_access, pod_informers, self._shared.pods)
+                    tasks.start_soon(supervise, "node watch", self._informer.run)
+                    await self._informer.wait_synced()
+                    await self._start(tasks)
+                    task_status.started()
         finally:
             LEASE_AGE.set_function(lambda: 0)
 
@@ -132,6 +133,10 @@ class Nodes(ABC):
     def _describe_again(self, name: str) -> None:
         if controller := self._controllers.get(name):
             controller.describe_again()
+
+    def _by_readiness(self) -> dict[str, int]:
+        ready = sum(controller.is_ready for controller in self._controllers.values())
+        return {"true": ready, "false": len(self._controllers) - ready}
 
     def _oldest_lease_age(self) -> float:
         now = anyio.current_time()

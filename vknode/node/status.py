@@ -10,7 +10,7 @@ from vknode.concurrency.backoff import Backoff
 from vknode.concurrency.broadcast import Broadcast, Changes
 from vknode.contract.node import NodeDescription
 from vknode.kube.client import Client
-from vknode.kube.errors import ApiError, Conflict
+from vknode.kube.errors import ApiError, Conflict, NotFound
 from vknode.kube.events import Recorder, Subject
 from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, conditions_of, uid_of
@@ -21,6 +21,7 @@ from vknode.node.readiness import STARTING, Health, PodAccess
 from vknode.node.schedule import RenewalSchedule
 from vknode.provider_client import PingResult
 from vknode.telemetry.failures import FailureLog
+from vknode.telemetry.metrics import STATUS_WRITE_ERRORS
 from vknode.values import timestamp
 
 log = structlog.get_logger()
@@ -91,6 +92,8 @@ class StatusWriter:
             except ApiError as error:
                 if not isinstance(error, Conflict):  # the watch will bring the newer Node
                     self.failures.failed(str(error))
+                if not isinstance(error, Conflict | NotFound):
+                    STATUS_WRITE_ERRORS.labels("Node").inc()
                 await anyio.sleep(backoff.delay())
                 continue
             self.failures.succeeded()

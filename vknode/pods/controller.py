@@ -20,12 +20,13 @@ from vknode.contract.edits import all_containers_of, ephemeral_containers_of
 from vknode.contract.pod import ClusterDNS, Pod
 from vknode.contract.run import KeyParts, Run, parse_key, pod_stem
 from vknode.contract.state import RetryLater
+from vknode.kube.client import Client
 from vknode.kube.connection import Connection
 from vknode.kube.errors import ApiError, NotFound
 from vknode.kube.events import Recorder
 from vknode.kube.informer import Informer
-from vknode.kube.objects import Object, full_name_of, phase_of, uid_of
-from vknode.pods import admission, lifecycle
+from vknode.kube.objects import Object, full_name_of, uid_of
+from vknode.pods import admission, lifecycle, measures
 from vknode.pods.checkpoint import read_checkpoint
 from vknode.pods.entry import PodEntry
 from vknode.pods.index import PodIndex
@@ -37,7 +38,8 @@ from vknode.pods.resolve.sources import Unresolvable, reason_for
 from vknode.pods.state import Removing, Starting
 from vknode.pods.status.publisher import Publisher
 from vknode.provider_client import ProviderClient
-from vknode.telemetry.metrics import PODS, QUEUE_DEPTH, QUEUE_WAIT
+from vknode.telemetry import traces
+from vknode.telemetry.metrics import PODS, PODS_WAITING, QUEUE_DEPTH, QUEUE_WAIT
 
 log = structlog.get_logger()
 
@@ -103,7 +105,7 @@ class PodController:
             resolver=self._resolver,
             slots=Slots(provider.declared.max_concurrent_starts, self._wake),
             find_node=self._node,
-            read_node=lambda name: connection.requests.get(f"/api/v1/nodes/{name}"),
+            read_node=partial(_read_node, connection.requests),
             pods_on=lambda node: self._by_node.get(node, ()),
             taint_keys=options.taint_keys,
         )
@@ -125,21 +127,15 @@ class PodController:
 
     async def run(self) -> None:
         """Work on the pods, once `watch` has listed them."""
-        orphans = Orphans(self._provider, self._poller, self.nodes, self._is_claimed)
         QUEUE_DEPTH.set_function(partial(len, self._workers.queue))
-        for phase in ("Pending", "Running", "Succeeded", "Failed"):
-            PODS.labels(phase).set_function(partial(self._count, phase))
         try:
-            for informer in self.informers:
-                await informer.wait_synced()
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(supervise, "poller", self._poller.run)
-                tasks.start_soon(supervise, "resync", self._resync_forever)
-                tasks.start_soon(supervise, "sweep", partial(orphans.sweep_forever, self._period))
-                tasks.start_soon(self._workers.run, partial(self._reconcile, tasks))
+            with (
+                PODS.counted_by(partial(measures.by_phase, self._pods.values())),
+                PODS_WAITING.counted_by(partial(measures.by_waiting_reason, self._pods.values())),
+            ):
+                await self._work()
         finally:
             QUEUE_DEPTH.set_function(lambda: 0)
-            PODS.clear()
 
     def find(self, namespace: str, name: str) -> tuple[Run, Run | None] | None:
         pod = self._by_name.get(f"{namespace}/{name}")
@@ -158,6 +154,7 @@ class PodController:
         """Do nothing more about the pods of a node. Their runs stay as they are."""
         self._leaving.discard(node)
         for pod in self._by_node.pop(node, ()):
+            measures.changed(pod, None)
             self._reconciler.release(pod)
             self._forget_name(pod)
             del self._pods[pod.uid], self._by_stem[pod.stem]
@@ -167,6 +164,16 @@ class PodController:
         """For a Node that is deleted. Its pods soon are too, and their runs must then end."""
         if node in self._by_node:
             self._leaving.add(node)
+
+    async def _work(self) -> None:
+        orphans = Orphans(self._provider, self._poller, self.nodes, self._is_claimed)
+        for informer in self.informers:
+            await informer.wait_synced()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(supervise, "poller", self._poller.run)
+            tasks.start_soon(supervise, "resync", self._resync_forever)
+            tasks.start_soon(supervise, "sweep", partial(orphans.sweep_forever, self._period))
+            tasks.start_soon(self._workers.run, partial(self._reconcile, tasks))
 
     def _admit_container(self, run: Run) -> None:
         if why := admission.provider_refusal(dict(run.manifest or {}), self._provider):
@@ -180,9 +187,10 @@ class PodController:
         assert pod and run.manifest  # noqa: PT018
         manifest = pod.manifest | {"spec": run.manifest["spec"]}
         try:
-            return await self._resolver.for_container(
-                manifest, self._node(pod.node), pod.needs, run.container, addresses
-            )
+            with traces.span("resolve"):
+                return await self._resolver.for_container(
+                    manifest, self._node(pod.node), pod.needs, run.container, addresses
+                )
         except (Unresolvable, ApiError) as error:
             raise RetryLater(str(error), reason=reason_for(error)) from error
 
@@ -198,6 +206,7 @@ class PodController:
 
     def _pod_changed(self, uid: str, manifest: Object | None) -> None:
         if pod := self._pods.get(uid):
+            measures.changed(pod, manifest)
             pod.manifest, pod.in_api = manifest or pod.manifest, manifest is not None
         elif not manifest:
             return self._elsewhere.discard(uid)
@@ -224,6 +233,7 @@ class PodController:
         pod = self._pods[uid] = self._by_stem[stem] = PodEntry(
             uid, stem, manifest, state, self._wake
         )
+        measures.first_seen(pod)
         self._reconciler.enter(pod, state)  # so that the first poll includes it
         for problem in problems:
             self._publisher.record_warning(pod, "InvalidCheckpoint", problem)
@@ -232,7 +242,8 @@ class PodController:
     async def _reconcile(self, calls: TaskGroup, uid: str) -> Outcome:
         if not (pod := self._pods.get(uid)):
             return Result.DONE
-        outcome = await self._reconciler.reconcile(pod, calls)
+        with traces.within(uid):
+            outcome = await self._reconciler.reconcile(pod, calls)
         if isinstance(pod.state, Removing) and not (pod.state.todo or pod.in_api):
             del self._pods[uid], self._by_stem[pod.stem]
         return outcome
@@ -265,5 +276,10 @@ class PodController:
             container = names.get(parts.container[0], "") if parts.container else ""
             self._publisher.event(pod, reason, message, warning=warning, container=container)
 
-    def _count(self, phase: str) -> int:
-        return sum(pod.in_api and phase_of(pod.manifest) == phase for pod in self._pods.values())
+
+async def _read_node(client: Client, name: str) -> Object:
+    """With a list, because the agent's role has no `get` on Nodes."""
+    nodes = await client.get("/api/v1/nodes", {"fieldSelector": f"metadata.name={name}"})
+    if not nodes["items"]:
+        raise NotFound(404, f'node "{name}" not found')
+    return dict(nodes["items"][0])

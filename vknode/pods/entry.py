@@ -24,6 +24,8 @@ class PodEntry:
     state: PodState
     wake: Callable[[str], None]
     in_api: bool = True
+    pending_since: float | None = None
+    """When it was first seen, until it leaves the phase Pending."""
     released: bool = False
     """Its node is no longer ours. A turn that is under way ends at its next step."""
     call: anyio.CancelScope | None = None

@@ -15,6 +15,7 @@ from vknode.errors import explain
 from vknode.pods.poller import Poller
 from vknode.provider_client import PingResult, ProviderClient
 from vknode.telemetry.failures import FailureLog
+from vknode.telemetry.metrics import ORPHANS_REMOVED
 
 log = structlog.get_logger()
 
@@ -77,6 +78,7 @@ class Orphans:
                 await self._kill(_Orphan(run))
                 await self._provider.remove(run)
                 self._removing.remove(run.key)
+                ORPHANS_REMOVED.inc()
             except Exception as error:
                 failures.failed(explain(error))
                 await anyio.sleep(backoff.delay())

@@ -46,6 +46,7 @@ from vknode.pods.state import (
 from vknode.pods.status.pod import Rejection
 from vknode.pods.status.publisher import Publisher
 from vknode.provider_client import ProviderClient
+from vknode.telemetry import traces
 
 log = structlog.get_logger()
 
@@ -166,13 +167,15 @@ class Reconciler:
     async def _ask(self, pod: PodEntry, action: do.Action) -> object:
         match action:
             case do.Admit():
-                return await self._admit(pod)
+                with traces.span("admit"):
+                    return await self._admit(pod)
             case do.TakeSlot():
                 return self.slots.take(pod.uid)
             case do.Resolve(starting):
                 node = self.find_node(pod.node)
                 manifest = without_resize(pod.manifest) if starting else pod.manifest
-                return await self.resolver.for_pod(manifest, node, pod.needs, starting=starting)
+                with traces.span("resolve"):
+                    return await self.resolver.for_pod(manifest, node, pod.needs, starting=starting)
             case do.Record(report):
                 await self.publisher.record(pod, report)
             case do.Delete():

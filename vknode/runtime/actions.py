@@ -20,6 +20,7 @@ from vknode.contract.state import FAILED_MOUNT, Ended, RetryLater, Sandbox, Stat
 from vknode.errors import explain
 from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.volumes import LocalVolumes
+from vknode.telemetry import traces
 from vknode.telemetry.failures import FailureLog
 
 T = TypeVar("T")
@@ -60,9 +61,13 @@ class Actions:
         )
         self.calls = calls
 
-    async def call(self, method: Callable[..., Awaitable[T]], run: Run, *arguments: object) -> T:
+    async def call(
+        self, method: Callable[..., Awaitable[T]], run: Run, *arguments: object, timeout: float = 0
+    ) -> T:
         call = partial(method, run, *arguments)
-        return await self.calls.call(run.key, call, self.runtime.call_timeout)
+        name = getattr(method, "__qualname__", "call")
+        with traces.span(name, {"k8s.container.name": run.container} if run.container else None):
+            return await self.calls.call(run.key, call, timeout or self.runtime.call_timeout)
 
     def warner(self, run: Run) -> Warn:
         return partial(self.host.bad_answer, run.key)
@@ -83,7 +88,7 @@ class Actions:
         if type(self.runtime).pull is not ContainerRuntime.pull:
             pod = await self.host.resolve(replace(run, container=""), addresses)
             try:
-                await self.calls.call(run.key, partial(self.runtime.pull, run, pod), _PULL_DEADLINE)
+                await self.call(self.runtime.pull, run, pod, timeout=_PULL_DEADLINE)
             except RetryLater:
                 raise
             except Exception as error:

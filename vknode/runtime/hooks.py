@@ -12,6 +12,7 @@ from vknode.contract.run import Run
 from vknode.errors import explain
 from vknode.runtime.base import ContainerRuntime
 from vknode.runtime.handlers import Failed, completed
+from vknode.telemetry import traces
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,8 @@ class Checker:
     async def hook(self, name: str) -> bool:
         """Whether it succeeded."""
         try:
-            await self.perform(name, self.spec["lifecycle"][name])
+            with traces.span(name, {"k8s.container.name": self.run.container}):
+                await self.perform(name, self.spec["lifecycle"][name])
         except Exception as error:
             self.warn(f"Failed{name[0].upper()}{name[1:]}Hook", f"{name} hook", error)
             return False

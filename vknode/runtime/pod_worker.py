@@ -47,6 +47,7 @@ from vknode.runtime.state import (
     Starting,
     Unconfirmed,
 )
+from vknode.telemetry import traces
 
 
 class PodWorker:
@@ -211,7 +212,8 @@ class PodWorker:
             if report:
                 self.observed(run, report)
 
-        with scope:
+        uid = (run.manifest or {}).get("metadata", {}).get("uid", "")
+        with scope, traces.within(uid if task.kind in ("start", "postStart") else ""):
             state, actions, spec = await current(), self._actions, self._pod.specs[position]
             checker = Checker(
                 actions.runtime, actions.calls, run, spec, lambda: self.addresses, self.probe_counts

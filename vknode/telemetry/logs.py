@@ -6,9 +6,12 @@ import sys
 import structlog
 from structlog.typing import Processor
 
+from vknode.telemetry import traces
+
 _FIELDS: list[Processor] = [
     structlog.processors.add_log_level,
     structlog.processors.TimeStamper(fmt="iso"),
+    traces.add_ids,
 ]
 
 

@@ -1,10 +1,46 @@
 """Every metric. The names are public, and no label grows with the number of nodes or pods."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
+
+
+class Tally(Gauge):
+    """A gauge with one label. Its values are counted at each scrape."""
+
+    _count: Callable[[], Mapping[str, int]] = dict
+
+    @contextmanager
+    def counted_by(self, count: Callable[[], Mapping[str, int]]) -> Iterator[None]:
+        self._count = count
+        try:
+            yield
+        finally:
+            self._count = dict
+
+    def collect(self) -> Iterable[Metric]:
+        self.clear()
+        for value, number in self._count().items():
+            self.labels(value).set(number)
+        return super().collect()
+
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 
+BUILD_INFO = Gauge(
+    "vknode_build_info",
+    "Always 1.",
+    ["version"],
+    registry=REGISTRY,
+)
+AGENT_INFO = Gauge(
+    "vknode_agent_info",
+    "Always 1, while leading and while standing by.",
+    ["node_name", "provider", "leader_elect"],
+    registry=REGISTRY,
+)
 API_REQUESTS = Counter(
     "vknode_api_requests_total",
     "Requests to the API server. The code is `error` when there was no answer.",
@@ -55,10 +91,44 @@ PROVIDER_ERRORS = Counter(
     ["method"],
     registry=REGISTRY,
 )
-PODS = Gauge(
+NODES_BY_READINESS = Tally(
+    "vknode_nodes",
+    "The agent's nodes, by whether their Ready condition is True.",
+    ["ready"],
+    registry=REGISTRY,
+)
+PODS = Tally(
     "vknode_pods",
     "Pods on the agent's nodes.",
     ["phase"],
+    registry=REGISTRY,
+)
+PODS_WAITING = Tally(
+    "vknode_pods_waiting",
+    "Pods with a container that waits. Past the 20 commonest reasons, the reason is `Other`.",
+    ["reason"],
+    registry=REGISTRY,
+)
+POD_START = Histogram(
+    "vknode_pod_start_duration_seconds",
+    "Time from the agent's first sight of a bound pod until its phase is Running or Succeeded.",
+    buckets=(0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 300, 1800, 7200),
+    registry=REGISTRY,
+)
+CONTAINER_RESTARTS = Counter(
+    "vknode_container_restarts_total",
+    "Restarts of containers.",
+    registry=REGISTRY,
+)
+STATUS_WRITE_ERRORS = Counter(
+    "vknode_status_write_errors_total",
+    "Failed writes of the status of a `Node` or a `Pod`, except conflicts and deleted objects.",
+    ["kind"],
+    registry=REGISTRY,
+)
+ORPHANS_REMOVED = Counter(
+    "vknode_orphans_removed_total",
+    "Runs that belonged to no pod, and were killed and removed.",
     registry=REGISTRY,
 )
 LEADER = Gauge(

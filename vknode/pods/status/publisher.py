@@ -9,7 +9,7 @@ from vknode import clock
 from vknode.contract.run import RUN_CONDITION
 from vknode.contract.state import EVENT_ONLY, Blocked, Present, Waiting
 from vknode.kube.client import Client
-from vknode.kube.errors import Invalid
+from vknode.kube.errors import ApiError, Conflict, Invalid, NotFound
 from vknode.kube.events import Recorder, Subject
 from vknode.kube.informer import Informer
 from vknode.kube.objects import (
@@ -25,6 +25,7 @@ from vknode.pods.entry import PodEntry
 from vknode.pods.status.containers import StatusContext
 from vknode.pods.status.pod import PodFailure, pod_status, status_patch
 from vknode.runtime.base import ContainerRuntime
+from vknode.telemetry.metrics import STATUS_WRITE_ERRORS
 from vknode.values import timestamp
 
 log = structlog.get_logger()
@@ -123,8 +124,7 @@ class Publisher:
 
         async def write(status: Object) -> None:
             if (patch := status_patch(manifest, status, now)) or always:
-                body = {"metadata": metadata, "status": patch or {}}
-                self._informer.wrote(await self._client.patch(f"{path_of(manifest)}/status", body))
+                await self._patch(manifest, {"metadata": metadata, "status": patch or {}})
                 self._announce(pod, manifest, patch or {}, report)
 
         try:
@@ -134,6 +134,14 @@ class Publisher:
             if is_terminal({"status": desired}):
                 essentials["phase"] = desired["phase"]
             await write(essentials)
+
+    async def _patch(self, pod: Object, body: Object) -> None:
+        try:
+            self._informer.wrote(await self._client.patch(f"{path_of(pod)}/status", body))
+        except ApiError as error:
+            if not isinstance(error, Conflict | NotFound):
+                STATUS_WRITE_ERRORS.labels("Pod").inc()
+            raise
 
     def _announce(self, pod: PodEntry, before: Object, patch: Object, report: Present) -> None:
         """Events follow from changes of the status, so a restart of the agent repeats none."""

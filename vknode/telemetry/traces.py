@@ -1,0 +1,73 @@
+"""One OpenTelemetry trace for each pod's start. Unless traces are asked for, all this does nothing.
+
+Callers pass only names and codes as attributes. No body, query or error message gets into a span,
+because any of them can quote a Secret.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+import structlog
+from structlog.typing import EventDict
+
+if TYPE_CHECKING:
+    from vknode.telemetry.otel import Tracer
+
+log = structlog.get_logger()
+
+_SWITCHES = (
+    "OTEL_EXPORTER_OTLP_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+    "OTEL_TRACES_EXPORTER",
+)
+_NOTHING = nullcontext()
+_tracer: "Tracer | None" = None
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Trace within the block, if the `OTEL_*` variables say where to. Raises ConfigError."""
+    global _tracer
+    if _tracer or not any(os.environ.get(name, "").strip() for name in _SWITCHES):
+        yield
+        return
+    try:
+        from vknode.telemetry.otel import Tracer
+    except ImportError:
+        log.warning("traces.unavailable", hint="OTEL_ variables are set: install the extra `otel`")
+    else:
+        _tracer = Tracer()
+    try:
+        yield
+    finally:
+        if tracer := _tracer:
+            _tracer = None
+            tracer.close()
+
+
+def begin(uid: str, namespace: str, name: str, node: str) -> None:
+    if _tracer:
+        pod = {"k8s.pod.uid": uid, "k8s.namespace.name": namespace, "k8s.pod.name": name}
+        _tracer.begin(uid, pod | {"k8s.node.name": node})
+
+
+def end(uid: str, phase: str) -> None:
+    if _tracer:
+        _tracer.end(uid, phase)
+
+
+def within(uid: str) -> AbstractContextManager[object]:
+    """Make the pod's trace the current one, or none if its start is over."""
+    return _tracer.within(uid) if _tracer else _NOTHING
+
+
+def span(name: str, attributes: Mapping[str, str] | None = None) -> AbstractContextManager[object]:
+    """Time the block as a step of the current trace, if there is one."""
+    return _tracer.span(name, attributes) if _tracer else _NOTHING
+
+
+def add_ids(_logger: object, _level: str, line: EventDict) -> EventDict:
+    """A structlog processor."""
+    return {**line, **_tracer.ids()} if _tracer else line
