@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import yaml
 from prometheus_client.metrics import MetricWrapperBase
 
 import vknode
@@ -19,6 +20,7 @@ from vknode.settings.sources import GO_SPELLINGS, flag
 from vknode.telemetry import metrics
 
 PROMISED = Path(__file__).with_name("public_api.txt")
+CHART_VALUES = ROOT / "deploy/chart/values.yaml"
 SPECIAL = {"__init__", "__aiter__", "__enter__"}
 
 
@@ -72,6 +74,7 @@ def routes():
 def surface():
     yield from (*python_names(), *metric_names(), *routes(), *GO_SPELLINGS)
     yield from map(flag, DevSettings.model_fields | LeaderSettings.model_fields)
+    yield from (f"chart value {name}" for name in yaml.safe_load(CHART_VALUES.read_text()))
     for provider in ("mock", "process", "docker", "cluster", "slurm"):
         fields = find_provider(provider).Config.model_fields
         yield from (f"{provider} config {field.alias or name}" for name, field in fields.items())
@@ -82,7 +85,8 @@ def test_the_surface_is_what_was_promised():
 
 
 def test_the_reference_names_all_of_it():
-    words = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
+    pages = (ROOT / "docs" / name for name in ("reference.md", "monitoring.md"))
+    words = {word for page in pages for word in re.findall(r"\w+", page.read_text())}
     words |= {word.removesuffix("_total") for word in words}
     lines = (line for line in (*python_names(), *metric_names()) if "Guards." not in line)
     names = {re.split("[. ]", re.split(r"\(| =", line)[0])[-1] for line in lines}

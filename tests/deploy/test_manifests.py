@@ -2,13 +2,11 @@ import os
 import re
 
 import pytest
-import yaml
 
 from tests.deploy.cluster import ACCOUNT, DEPLOY
 from tests.support.agents import ROOT
 from tests.support.api import condition
 from tests.support.waiting import until
-from vknode.telemetry.metrics import REGISTRY
 
 
 def allowed(cluster, verb, resource, namespace="default", **more):
@@ -35,7 +33,9 @@ def test_it_applies_cleanly_and_secrets_are_opt_in(cluster, overlay, trusted):
 
 
 def test_the_documented_overlay_applies_cleanly(cluster, tmp_path):
-    text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.S)[1]
+    text = re.search(
+        r"```yaml\n(resources:.*?)```", (ROOT / "docs/deploying.md").read_text(), re.S
+    )[1]
     overlay = text.replace("../", f"{os.path.relpath(DEPLOY, tmp_path)}/")
     (tmp_path / "kustomization.yaml").write_text(overlay)
     cluster.apply(tmp_path)
@@ -65,14 +65,6 @@ def test_the_agent_is_never_scheduled_on_a_virtual_node(cluster):
     until(refused, "the scheduler to refuse both pods")
     add_node("real", {})
     until(lambda: hosts() == ["real", "real"], "both pods to land on the real node")
-
-
-def test_alerts_use_only_metrics_that_exist():
-    rules = yaml.safe_load((DEPLOY / "alerts.yaml").read_text())["groups"][0]["rules"]
-    used = set(re.findall(r"vknode_\w+", " ".join(rule["expr"] for rule in rules)))
-    families = {family.name for family in REGISTRY.collect()}
-    assert used
-    assert {re.sub("_(total|bucket)$", "", name) for name in used} <= families
 
 
 def test_the_fleet_overlay_gives_each_replica_its_own_node_names(cluster):

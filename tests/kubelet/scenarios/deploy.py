@@ -1,9 +1,11 @@
-"""deploy/base, run by the real kubelet. There is nothing to compare it with."""
+"""deploy/base and the chart, run by the real kubelet. There is nothing to compare them with."""
 
 import os
+import threading
 
 import psutil
 
+from tests.deploy.chart import CHART, helm, helm_program
 from tests.kubelet.lab import agent_image, layout
 from tests.kubelet.lab.cluster import write
 from tests.kubelet.manifests import idle
@@ -11,13 +13,21 @@ from tests.kubelet.points import ready
 from tests.kubelet.scenario import KUBELET_ONLY, scenario
 from tests.support.agents import ROOT
 from tests.support.api import condition
+from tests.support.space import container
 
 AGENTS = "/api/v1/namespaces/vknode/pods"
 ELECTION = "/apis/coordination.k8s.io/v1/namespaces/vknode/leases/vknode-vknode"
+_publishing = threading.Lock()
+
+
+def publish_image(trial):
+    with _publishing:
+        if "vknode" not in (images := trial.cluster.extra_images):
+            images["vknode"] = agent_image.current_image(layout.ROOT / "code.tar")
 
 
 def apply_overlay(trial):
-    trial.cluster.extra_images["vknode"] = agent_image.current_image(layout.ROOT / "code.tar")
+    publish_image(trial)
     overlay = layout.ROOT / "overlay"
     kustomization = {
         "resources": [os.path.relpath(ROOT / "deploy/base", overlay)],
@@ -88,3 +98,59 @@ def the_standby_takes_over_without_restarting_a_pod(trial):
     trial.close()
     trial.api.delete("/apis/apps/v1/namespaces/vknode/deployments/vknode")
     trial.until(lambda: not trial.api.get(AGENTS)["items"], "the agents to be gone")
+
+
+@scenario(
+    "note/simulated: Running",
+    "note/output: 42",
+    "note/replaced: True",
+    "note/unchanged: True",
+    "note/left: []",
+    on=KUBELET_ONLY,
+    slow=True,
+    prepare=lambda: (agent_image.built(), helm_program()),
+)
+def two_helm_releases_are_installed_upgraded_and_uninstalled(trial):
+    publish_image(trial)
+    space, kubeconfig = trial.space, trial.cluster.control_plane.kubeconfig
+    where = f"--kubeconfig={kubeconfig}", f"--namespace={space.name}", "--wait"
+
+    def install(release, **values):
+        values |= {"image": {"repository": f"{layout.REGISTRY}/vknode", "tag": "1"}}
+        values |= {"nodeName": release, "mode": "single", "resources": {"requests": {"cpu": "1m"}}}
+        helm("upgrade", "--install", release, CHART, *where, values=values)
+
+    def run(name, node, *command):
+        spec = {"restartPolicy": "Never", "automountServiceAccountToken": False}
+        space.run(name, nodeName=node, containers=[container(command=command)], **spec)
+
+    def agents():
+        names = (pod["metadata"]["name"] for pod in space.pods())
+        return {name for name in names if name.startswith("sim-")}
+
+    space.create("secrets", "host", stringData={"config.yaml": f"namespaces: [{space.name}]"})
+    install("sim")
+    install("host", provider="process", providerConfigSecret={"name": "host"})
+    run("simulated", "sim", "true")
+    run("real", "host", "expr", "6", "*", "7")
+    before = space.wait_ready("simulated", timeout=90)["status"]
+    space.wait_phase("Succeeded", "real", timeout=90)
+    trial.note("simulated", before["phase"])
+    trial.note("output", trial.kubectl("logs", "real").split()[0])
+
+    first = agents()
+    install("sim", providerConfig={"cpu": 7})
+    trial.until(lambda: trial.api.node("sim")["status"]["capacity"]["cpu"] == "7", "the new config")
+    trial.note("replaced", bool(agents() - first))
+    after = space.pod("simulated")["status"]
+    trial.note("unchanged", after["containerStatuses"] == before["containerStatuses"])
+
+    for release in ("sim", "host"):
+        drained = trial.kubectl("drain", release, "--force", "--timeout=100s")
+        assert drained.endswith("exit 0"), drained
+        helm("uninstall", release, *where)
+        trial.api.delete(f"/api/v1/nodes/{release}")
+    trial.until(lambda: not space.pods(), "the agents to be gone")
+    kinds = "clusterroles,clusterrolebindings,roles,rolebindings,flowschemas,serviceaccounts"
+    ours = "--selector=app.kubernetes.io/instance in (sim, host)"
+    trial.note("left", trial.kubectl("get", kinds, "-A", ours, "--output=name").split()[:-2])

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: vknode
+description: A virtual kubelet that makes anything a Kubernetes node.
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.29.0-0"
