@@ -15,7 +15,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("--only", action="append", metavar="WORKLOAD", help="repeatable; else all")
     parser.add_argument("--rounds", type=int, default=3, help="of each comparison")
-    parser.add_argument("--scale-pods", type=int, default=20_000, help="on the 5,000 nodes")
+    parser.add_argument("--scale-pods", type=int, default=10_000, help="on the 5,000 nodes")
     parser.add_argument(
         "--peer",
         action="append",

@@ -57,7 +57,7 @@ class Load:
         percentiles = statistics.quantiles(delays, n=100, method="inclusive")
         return percentiles[49], percentiles[98]
 
-    async def run_pods(self, count, spec=PLAIN, *, pause=None):
+    async def run_pods(self, count, spec=PLAIN, *, pause=None, timeout=None):
         """When each was seen bound, and when Ready. With a `pause`, one follows another."""
         numbers = range(self._serial, self._serial + count)
         self._serial += count
@@ -79,7 +79,7 @@ class Load:
 
         following = asyncio.create_task(follow(await self._version(PODS)))
         try:
-            async with asyncio.timeout(BURST_TIMEOUT * max(1, count / 2000)):
+            async with asyncio.timeout(timeout or BURST_TIMEOUT * max(1, count / 2000)):
                 if pause is None:
                     await for_all(numbers, lambda number: self._create_pod(number, spec))
                 for total, number in enumerate(numbers if pause else (), start=1):

@@ -1,6 +1,7 @@
 """The largest fleet and a tenth of it: what each costs, and how a new agent adopts it."""
 
 import asyncio
+import sys
 import time
 from collections import Counter
 
@@ -31,6 +32,7 @@ async def _run(contestant, nodes, count):
         figures["memory with the pods, MiB"] = ring.mebibytes()
         figures["longest gap between renewals, s"] = ring.longest_gap(0)
         await asyncio.sleep(15)  # for the last Events
+        print(figures, file=sys.stderr, flush=True)  # in case the restart fails
         return figures | await _restart(ring)
 
 
@@ -39,7 +41,9 @@ async def _restart(ring):
     ring.stop()
     since, began = time.time(), time.monotonic()
     await ring.start()
-    _, ready = await ring.load.run_pods(1)
+    _, ready = await ring.load.run_pods(1, timeout=300)
+    if not ready:
+        raise TimeoutError("the new agent has not started a pod")
     (probe,) = ready
     async with asyncio.timeout(600):
         while ring.metric("vknode_pod_queue_depth"):  # noqa: ASYNC110

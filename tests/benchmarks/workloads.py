@@ -7,7 +7,6 @@ import psutil
 
 from tests.benchmarks.arena import arena, has_fleets
 from tests.benchmarks.load import running
-from vknode.providers.process import shim
 
 _SETTLE = 5  # for the writes that follow a burst, such as Events
 _PROCESSES = 50
@@ -55,8 +54,11 @@ async def processes(contestant):
 
 
 def _shims():
+    """The agent's copy of the package is the installed one, so its path is not ours."""
     found = psutil.process_iter(["cmdline"])
-    return [process for process in found if shim.__file__ in (process.info["cmdline"] or ())]
+    shims = [p for p in found if "providers/process/shim.py" in " ".join(p.info["cmdline"] or ())]
+    assert len(shims) >= _PROCESSES
+    return shims
 
 
 async def flood(contestant):
