@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -7,6 +8,11 @@ import pytest
 from tests.support.agents import flags, run_vknode
 from tests.support.api import condition, edited
 from tests.support.waiting import until
+from vknode import Settings
+from vknode.cli.flags import FlagParser
+from vknode.cli.leader import LeaderSettings
+from vknode.cli.topics import TOPICS
+from vknode.dev.settings import DevSettings
 
 
 def test_help_and_version_need_no_client_library():
@@ -16,6 +22,23 @@ def test_help_and_version_need_no_client_library():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--lease-duration" in done.stdout
     assert "kubernetes_asyncio" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "model"),
+    [("run", Settings), ("doctor", Settings), ("dev", DevSettings), ("leader", LeaderSettings)],
+)
+def test_help_has_examples_that_parse(command, model):
+    examples = re.findall(rf"^  vknode {command} (.*)", run_vknode(command, "--help").stdout, re.M)
+    assert examples
+    for example in examples:
+        assert model(**FlagParser(command, "", model).read(example.partition(" -- ")[0].split()))
+
+
+def test_every_setting_but_the_node_groups_has_a_flag_under_one_topic():
+    names = [name for topic in TOPICS.values() for name in topic]
+    fields = DevSettings.model_fields | LeaderSettings.model_fields
+    assert sorted([*names, "node_groups"]) == sorted(fields)
 
 
 def test_bad_settings_exit_2_with_a_line_each():

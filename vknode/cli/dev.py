@@ -17,13 +17,18 @@ from vknode.dev.settings import CLEAR_DEADLINE, DevSettings
 from vknode.errors import FatalError
 
 SUMMARY = "Start a local control plane with a node on it; run a command there, if given."
+_ABOUT = f"""{SUMMARY}
+
+Examples:
+  vknode dev --nodes 3
+  vknode dev --provider process -- kubectl get nodes"""
 
 
 def main(arguments: Sequence[str]) -> int:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     flags, command = arguments[:split], arguments[split + 1 :]
     signals = Signals(INTERRUPTED if command else 0, clean_up=CLEAR_DEADLINE)
-    parser = FlagParser("dev", SUMMARY, DevSettings, without=("kubeconfig", "context"))
+    parser = FlagParser("dev", _ABOUT, DevSettings, without=("kubeconfig", "context"))
     parser.usage = "%(prog)s [flags] [-- COMMAND ...]"
     settings = DevSettings(**parser.read(flags)).with_defaults(quiet=bool(command))
     start_logging(settings, DevSettings)

@@ -7,11 +7,15 @@ from vknode.cli.process import INTERRUPTED, Signals, start_logging
 from vknode.settings.model import Settings
 
 SUMMARY = "Check the settings of `run` against the cluster, changing nothing."
+_ABOUT = f"""{SUMMARY}
+
+Example:
+  vknode doctor --provider slurm --provider-config slurm.yaml"""
 
 
 def main(arguments: Sequence[str]) -> int:
     signals = Signals(INTERRUPTED)
-    settings = Settings(**FlagParser("doctor", SUMMARY, Settings).read(arguments))
+    settings = Settings(**FlagParser("doctor", _ABOUT, Settings).read(arguments))
     start_logging(settings.model_copy(update={"log_level": "warning"}), Settings)
 
     from vknode.doctor.checks import Finding, run_checks  # slow, and not needed for help

@@ -8,6 +8,10 @@ from vknode.settings.model import Settings, setting
 from vknode.settings.types import Interval
 
 SUMMARY = "Name the pod that holds a node's leader lease."
+_ABOUT = f"""{SUMMARY}
+
+Example:
+  vknode leader --node-name vknode --leader-elect-namespace vknode"""
 _USED = ("config", "kubeconfig", "context", "node_name", "leader_elect_namespace")
 
 
@@ -19,7 +23,7 @@ class LeaderSettings(Settings):
 def main(arguments: Sequence[str]) -> int:
     signals = Signals(INTERRUPTED)
     unused = Settings.model_fields.keys() - set(_USED)
-    given = LeaderSettings(**FlagParser("leader", SUMMARY, LeaderSettings, unused).read(arguments))
+    given = LeaderSettings(**FlagParser("leader", _ABOUT, LeaderSettings, unused).read(arguments))
 
     from vknode.node.leader import find_leader  # slow, and not needed for help or a bad flag
 

@@ -26,12 +26,12 @@ def _component_flags(value: object) -> list[tuple[str, str]]:
 
 
 class DevSettings(Settings):
-    kubernetes_version: str = setting(DEFAULT_VERSION, "The version to fetch.")
+    kubernetes_version: str = setting(DEFAULT_VERSION, "The Kubernetes version to download.")
     bin_dir: UserPath | None = setting(
-        None, "A directory with etcd and the Kubernetes programs, to fetch nothing."
+        None, "A directory with etcd and the Kubernetes programs, to use instead of a download."
     )
     cluster_dir: UserPath | None = setting(
-        None, "Keep the cluster, its kubeconfig and its logs there, across runs."
+        None, "A directory that keeps the cluster, its kubeconfig and its logs across runs."
     )
     component_arg: Annotated[tuple[tuple[str, str], ...], BeforeValidator(_component_flags)] = (
         setting((), "A flag for a component, as kube-scheduler=--config=my.yaml. Repeatable.")

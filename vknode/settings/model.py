@@ -53,13 +53,13 @@ class Settings(BaseSettings):
         None, "Manage this many nodes, named NAME-0, NAME-1 and so on. Unset: one, NAME."
     )
     node_groups: types.NodeGroups = setting(
-        (), "In the --config file: groups of nodes with a shape of their own, in place of --nodes."
+        (), "Groups of nodes that differ, in place of --nodes. Only in the --config file."
     )
     manage_nodes: types.Selector | None = setting(
-        None, "Create no Node, and be the kubelet of those that match this label selector."
+        None, "Create no Nodes, and act as the kubelet of those that match this label selector."
     )
     manage_nodes_annotation: types.Annotation | None = setting(
-        None, "The same, by an annotation: KEY=VALUE. With both flags, a Node must match both."
+        None, "Like --manage-nodes, but by annotation. With both flags, a Node must match both."
     )
     node_ip: types.NodeIPs = setting(
         (), "The Node's addresses, one per family. Unset: the one that reaches the API server."
@@ -104,7 +104,7 @@ class Settings(BaseSettings):
     )
 
     enable_node_lease: Switch = setting(
-        True, "Heartbeat by Lease. If false, by Node status at the ping interval."
+        True, "Send heartbeats as Lease renewals. If false, as status writes at each ping."
     )
     lease_duration: Interval = setting("40s", "How long the node's Lease is valid.")
     lease_renew_interval: Interval | None = setting(
@@ -117,7 +117,7 @@ class Settings(BaseSettings):
     )
     status_interval: Interval = setting("5m", "The time between writes of an unchanged status.")
     startup_timeout: Interval | None = setting(
-        None, "Exit 1 if the agent is not ready by then. Unset: wait for ever."
+        None, "Exit 1 if the agent is not ready within this time. Unset: keep waiting."
     )
     pod_sync_workers: PositiveInt = setting(
         64, "How many pods are worked on at once. Waiting for the provider does not count."
@@ -130,20 +130,20 @@ class Settings(BaseSettings):
         10250, "The port for kubectl logs, exec and top. 0 picks a free one."
     )
     kubelet_address: types.ListenIPs = setting(
-        (), "The addresses on which that port listens. Unset: the Node's."
+        (), "The addresses on which --kubelet-port listens. Unset: the Node's."
     )
     tls_cert_file: UserPath | None = setting(
-        None, "That port's certificate, read again when it changes. Unset: a self-signed one."
+        None, "The serving certificate, reloaded when it changes. Unset: a self-signed one."
     )
-    tls_private_key_file: UserPath | None = setting(None, "The key of that certificate.")
+    tls_private_key_file: UserPath | None = setting(None, "The key of --tls-cert-file.")
     rotate_server_certificates: Switch = setting(
-        False, "Ask the cluster for that certificate, and renew it. Each request needs approval."
+        False, "Request and renew a serving certificate. Each request needs approval."
     )
     client_ca_file: UserPath | None = setting(
-        None, "The CA of that port's clients. Unset: the cluster's."
+        None, "The CA that signs clients' certificates. Unset: the cluster's."
     )
     stream_idle_timeout: Interval = setting(
-        "4h", "How long an exec, attach or port-forward may pass no data."
+        "4h", "How long an exec, attach or port-forward may be idle."
     )
 
     leader_elect: Switch = setting(False, "Stand by until elected, so that replicas can fail over.")
@@ -151,10 +151,10 @@ class Settings(BaseSettings):
         None, "Where the leader's Lease is. Unset: the pod's namespace, or the context's."
     )
     leader_elect_lease_duration: Interval = setting(
-        "15s", "How long standbys wait for a silent leader."
+        "15s", "How long standbys wait after the leader's last renewal."
     )
     leader_elect_renew_deadline: Interval = setting(
-        "10s", "How long a leader goes on without a renewal."
+        "10s", "How long a leader keeps working if it cannot renew."
     )
     leader_elect_retry_period: Interval = setting("2s", "The time between a leader's renewals.")
 
@@ -162,7 +162,7 @@ class Settings(BaseSettings):
         "127.0.0.1:10255", "Where to serve /healthz, /readyz and /metrics, or off."
     )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], types.Word] = setting(
-        "info", "The least that is logged: debug, info, warning or error."
+        "info", "The lowest level to log: debug, info, warning or error."
     )
     log_format: Annotated[Literal["auto", "console", "json"], types.Word] = setting(
         "auto", "console, json, or auto: console on a terminal and JSON elsewhere."
