@@ -12,6 +12,7 @@ from prometheus_client.metrics import MetricWrapperBase
 import vknode
 import vknode.testing
 from tests.support.agents import ROOT
+from tests.support.releases import shown
 from vknode.cli.dev import DevSettings
 from vknode.cli.leader import LeaderSettings
 from vknode.kubelet_api.routes import Routes
@@ -82,6 +83,10 @@ def surface():
 
 def test_the_surface_is_what_was_promised():
     assert sorted(surface()) == PROMISED.read_text().splitlines()
+
+
+def test_every_line_of_the_first_releases_promise_is_kept():
+    assert set(shown("tests/public_api.txt").splitlines()) <= set(surface())
 
 
 def test_the_reference_names_all_of_it():

@@ -20,6 +20,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          fetch-depth: 0 # the upgrade tests run the first release
       - run: sudo .ci/run
 
   # The runner's image has docker, kind and kubectl.

@@ -79,7 +79,7 @@ spec:
             - name: tmp
               mountPath: /tmp
       volumes:
-        # Scratch space and the state folder, for providers that use them.
+        # Scratch space and the state directory, for providers that use them.
         - name: tmp
           emptyDir:
             sizeLimit: 64Mi

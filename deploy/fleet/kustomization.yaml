@@ -1,4 +1,4 @@
-# More nodes than one machine can stand behind: each replica has a fleet named after its own pod.
+# More nodes than one machine can run: each replica has a fleet named after its own pod.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

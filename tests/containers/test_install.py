@@ -1,12 +1,12 @@
 """vknode as a user installs it, away from this checkout."""
 
-import re
 import shutil
 import sys
 
 import pytest
 
 from tests.support.agents import ROOT
+from tests.support.docs import transcript
 from tests.support.engines import required, run
 
 pytestmark = pytest.mark.containers
@@ -27,7 +27,8 @@ def git_url(directory):
     return f"git+file://localhost{directory}/vknode.git"
 
 
-def test_dev_works_once_installed_from_a_wheel_or_a_git_url(tmp_path, monkeypatch):
+def test_the_readmes_job_runs_once_installed_from_a_wheel_or_a_git_url(tmp_path, monkeypatch):
+    job, output = transcript("README.md", "Run real commands")
     sources, programs = [wheel(tmp_path), git_url(tmp_path)], tmp_path / "venv/bin"
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
@@ -37,7 +38,6 @@ def test_dev_works_once_installed_from_a_wheel_or_a_git_url(tmp_path, monkeypatc
     for source in sources:
         requirement = f"vknode[local] @ {source}"
         run(programs / "pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
-        shown = run(programs / "vknode", "dev", "--", "kubectl", "get", "nodes")
-        assert re.search(r"^vknode +Ready ", shown, re.M), source
+        assert run("sh", "-c", f"PATH={programs}:$PATH {job}").split() == output.split(), source
         run(programs / "pip", "uninstall", "--yes", "vknode")
     shutil.rmtree(tmp_path / "cache")  # pytest keeps its directories, and this one is large

@@ -129,6 +129,9 @@ def test_releases_stand_side_by_side_in_restricted_namespaces(cluster):
     for name in ("a", "b"):
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         cluster.api.create("/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+    first = (ROOT / "docs/deploying.md").read_text().partition("$ helm ")[2].partition("\n")[0]
+    documented = first.replace("deploy/chart", str(CHART)).split()
+    assert "get node vknode\n" in helm(*documented, f"--kubeconfig={cluster.kubeconfig}")
     notes = install("x", "a")
     assert re.search(r"kubectl drain x-a .*\n *helm uninstall x --namespace=a", notes)
     assert "grep '^x-b-'" in install("x", "b", mode="fleet")
@@ -141,7 +144,7 @@ def test_releases_stand_side_by_side_in_restricted_namespaces(cluster):
     }
     cluster.kubectl("-n", "b", "create", "secret", "generic", "config")
     install("y", "b", **values)
-    until(lambda: len(pods()) == 5, "every release's pods to be admitted")
+    until(lambda: len(pods()) == 7, "every release's pods to be admitted")
 
     def template():
         return cluster.api.get("/apis/apps/v1/namespaces/b/deployments/y")["spec"]["template"]

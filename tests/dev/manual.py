@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.support import docs
 from tests.support.agents import ROOT, VKNODE
 from tests.support.api import Api
 from tests.support.tools import tool_dir
@@ -17,8 +18,7 @@ PAGE = (ROOT / "docs" / "simulating.md").read_text()
 
 
 def blocks(heading, language="sh"):
-    section = PAGE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    return re.findall(rf"```{language}\n(.*?)```", section, re.S)
+    return docs.blocks("docs/simulating.md", heading, language)
 
 
 def save_files(directory):

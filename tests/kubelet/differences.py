@@ -86,7 +86,7 @@ DIFFERENCES = [
     ),
     Difference(
         ("process",),
-        "Limits, host ports and `allowPrivilegeEscalation` draw the Warning `FieldsIgnored`.",
+        "Limits, host ports and `allowPrivilegeEscalation` cause the Warning `FieldsIgnored`.",
         "A process of the host has no cgroup, network or security context of its own.",
         {
             "admission-an_extended_resource_is_counted": _WARNED,
@@ -108,7 +108,7 @@ NOT_ON_SLURM = {
     "A job is submitted only once the variables and volumes of all its containers resolve.": (
         "environment-a_key_of_binary_* environment-a_missing_secret_* volumes-an_empty_variable_*"
     ),
-    "Containers run as the Slurm user, and fields that ask otherwise draw `FieldsIgnored`.": (
+    "Containers run as the Slurm user, and fields for another user cause `FieldsIgnored`.": (
         "security-a_containers_user_* security-supplemental_* security-non_root_holds_a_root_*"
         " security-privilege_* security-host_* probes-*_and_user lifecycle-any_user_*"
         " volumes-fs_group_* volumes-a_token_belongs_* volumes-a_token_is_open_*"
@@ -118,7 +118,7 @@ NOT_ON_SLURM = {
         " storage-*claim* storage-recursive_*"
     ),
     "There are no ephemeral containers.": "kubectl-debug_* kubectl-an_ephemeral_*",
-    "Apptainer sets no variable whose name is not an identifier, and draws `FieldsIgnored`.": (
+    "Apptainer sets no variable whose name is not an identifier, which causes `FieldsIgnored`.": (
         "environment-unusual_names_*"
     ),
     "Apptainer cannot mount `/dev/termination-log`. Another `terminationMessagePath` works.": (

@@ -1,4 +1,4 @@
-# These rights come close to cluster-admin. Read docs/security.md before you grant them.
+# These permissions come close to cluster-admin. Read docs/security.md before you grant them.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
