@@ -18,8 +18,8 @@ need = for program in $(1); do command -v $$program >/dev/null || \
 
 .PHONY: run test test-containers test-faults test-kubelet test-slurm bench lint format pins clean kind-up kind-run kind-deploy kind-down
 
-run: $(READY) ## A throwaway cluster with a Ready node. Pass flags as ARGS="...".
-	$(BIN)/vknode dev $(ARGS)
+run: build/run/.installed ## A throwaway cluster with a Ready node. Pass flags as ARGS="...".
+	build/run/bin/vknode dev $(ARGS)
 
 test: $(READY) ## Unit tests, and tests against a real control plane.
 	$(BIN)/pytest -n 4 --dist=loadgroup -m 'not containers and not faults and not kubelet and not slurm' $(ARGS)
@@ -84,8 +84,13 @@ kind-down: ## Delete that cluster.
 clean:
 	rm -rf $(VENV) build dist .*_cache .hypothesis
 
-$(READY): pyproject.toml constraints.txt
+# `make run` goes without the development tools. They take minutes to install, and one of them,
+# looptime, breaks pytest outside this project.
+$(READY): EXTRAS = local,otel,dev
+build/run/.installed: EXTRAS = local
+$(READY) build/run/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vknode needs Python 3.11 or later: try make PYTHON=python3.11")'
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local,otel,dev]"
+	@echo "Installing into $(@D). The first time takes a minute or two."
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
 	@touch $@

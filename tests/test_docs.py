@@ -5,13 +5,14 @@ import re
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 import pytest
 
 from tests.support.agents import ROOT
 from tests.support.api import edited
-from tests.support.docs import block, transcript
+from tests.support.docs import block, blocks, transcript
 from tests.support.releases import shown
 from tests.support.tools import tool_dir
 from vknode import Settings
@@ -36,6 +37,12 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     assert [
         page.name for page in PAGES[1:] if f"docs/{page.name})" not in PAGES[0].read_text()
     ] == []
+
+
+def test_the_tutorial_quotes_its_example_as_it_is():
+    quotes = blocks("docs/providers.md", "A `Provider`: background jobs", "python")
+    example = (ROOT / "docs/examples/jobs.py").read_text()
+    assert [textwrap.indent(quote, "    ") in example for quote in quotes] == [True] * 4
 
 
 def test_every_vknode_command_has_only_real_flags():

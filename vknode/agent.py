@@ -34,6 +34,8 @@ from vknode.telemetry.watchdog import watch_event_loop
 log = structlog.get_logger()
 
 _RELEASE_DEADLINE = 0.3
+_DELETIONS_PER_SECOND = 50
+_CHECKS_PER_SECOND = 5000  # of nodes' readiness
 
 
 async def serve(
@@ -53,10 +55,13 @@ async def serve(
 
 def deletion_time(settings: Settings) -> float:
     """How long `--delete-node-on-exit` may take."""
-    return 0.5 + (settings.nodes or sum(group.count for group in settings.node_groups)) / 50
+    nodes = settings.nodes or sum(group.count for group in settings.node_groups)
+    return 0.5 + nodes / _DELETIONS_PER_SECOND
 
 
 class Work(NamedTuple):
+    """The parts that know what runs on the nodes."""
+
     provider: ProviderClient
     pods: PodController
 
@@ -71,7 +76,7 @@ class Agent:
         self._nodes: Nodes | None = None
         self._cluster: Cluster | None = None
         self.work: Work | None = None
-        """Set once it has begun to lead."""
+        """Set once the agent runs its nodes. A standby has none."""
 
     def problems(self) -> list[str]:
         """Why the agent is not ready."""
@@ -80,7 +85,7 @@ class Agent:
 
     async def wait_ready(self) -> None:
         while self.problems():  # noqa: ASYNC110 (readiness is derived from many parts)
-            await anyio.sleep(0.05 + len(self._plan.provider.node_names) / 5000)
+            await anyio.sleep(0.05 + len(self._plan.provider.node_names) / _CHECKS_PER_SECOND)
 
     async def run(self) -> None:
         plan, target = self._plan, self._plan.target
@@ -109,12 +114,12 @@ class Agent:
                 )
                 if cluster.only_loopback and not self._local:
                     log.warning("node.loopback_address", hint=LOOPBACK_HINT)
-                work = partial(self._work, connection, cluster)
+                run_nodes = partial(self._bind_and_run_nodes, connection, cluster)
                 if lease := plan.leader_lease:
                     self._election = Election(connection, lease, plan.election_timing)
-                    await self._election.run(work)
+                    await self._election.run(run_nodes)
                 else:
-                    await work()
+                    await run_nodes()
 
     async def end_workloads(self, timeout: float) -> None:
         """Stop and remove every workload of a throwaway cluster. Call it after `run` has ended."""
@@ -122,11 +127,11 @@ class Agent:
             provider = ProviderClient(self._plan.provider, cluster.uid, cluster.our_addresses)
             await clear(provider, self.work.pods.nodes, timeout)
 
-    async def _work(self, connection: Connection, cluster: Cluster) -> None:
+    async def _bind_and_run_nodes(self, connection: Connection, cluster: Cluster) -> None:
         with self._plan.bind(cluster) as (sockets, port):
-            await self._lead(connection, cluster, sockets, port)
+            await self._run_nodes(connection, cluster, sockets, port)
 
-    async def _lead(
+    async def _run_nodes(
         self, connection: Connection, cluster: Cluster, sockets: list[socket], port: int
     ) -> None:
         plan, client = self._plan, connection.requests
@@ -134,9 +139,13 @@ class Agent:
         recorder, options = Recorder(client), plan.node_options(cluster, port)
         pod_options = plan.pod_options(options)
         pods = PodController(connection, recorder, provider, provider.nodes.get, pod_options)
-        shared = connection, recorder, provider, options, plan.timing, plan.instance
-        selector = plan.node_selector
-        nodes = ManagedNodes(*shared, selector, pods) if selector else OwnNodes(*shared)
+        nodes: Nodes
+        if selector := plan.node_selector:
+            nodes = ManagedNodes(
+                connection, recorder, provider, options, plan.timing, plan.instance, selector, pods
+            )
+        else:
+            nodes = OwnNodes(connection, recorder, provider, options, plan.timing, plan.instance)
         self._nodes, self.work = nodes, Work(provider, pods)
         try:
             LEADER.set(1)
@@ -149,7 +158,9 @@ class Agent:
                     sockets, plan.server_options(cluster), client, provider, pods
                 )
         except anyio.get_cancelled_exc_class():
-            if not plan.leader_lease:  # an elected successor does not wait, and may be at work
+            # Tell the next agent that it need not wait for our Leases to expire. In an election it
+            # never waits, and may already be renewing them.
+            if not plan.leader_lease:
                 with anyio.move_on_after(_RELEASE_DEADLINE, shield=True):
                     await nodes.release()
             if plan.settings.delete_node_on_exit and isinstance(nodes, OwnNodes):

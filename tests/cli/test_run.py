@@ -35,6 +35,11 @@ def test_help_has_examples_that_parse(command, model):
         assert model(**FlagParser(command, "", model).read(example.partition(" -- ")[0].split()))
 
 
+def test_the_help_of_dev_does_not_show_the_defaults_of_run():
+    ports = ["10250" in run_vknode(command, "--help").stdout for command in ("run", "dev")]
+    assert ports == [True, False]
+
+
 def test_every_setting_but_the_node_groups_has_a_flag_under_one_topic():
     names = [name for topic in TOPICS.values() for name in topic]
     fields = DevSettings.model_fields | LeaderSettings.model_fields

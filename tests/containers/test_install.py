@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.agents import ROOT
-from tests.support.docs import transcript
+from tests.support.docs import block, transcript
 from tests.support.engines import required, run
 
 pytestmark = pytest.mark.containers
@@ -35,9 +35,12 @@ def test_the_readmes_job_runs_once_installed_from_a_wheel_or_a_git_url(tmp_path,
     # With nothing cached, the control plane can come only by way of the extra.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     run(sys.executable, "-m", "venv", programs.parent)
+    shutil.copy(ROOT / "docs/examples/jobs.py", tmp_path)
+    (tmp_path / "test_jobs.py").write_text(block("docs/providers.md", "Test it", "python"))
     for source in sources:
-        requirement = f"vknode[local] @ {source}"
-        run(programs / "pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
+        wanted = f"vknode[local] @ {source}", "pytest"
+        run(programs / "pip", "install", "--constraint", ROOT / "constraints.txt", *wanted)
         assert run("sh", "-c", f"PATH={programs}:$PATH {job}").split() == output.split(), source
+        assert " 1 passed" in run(programs / "pytest", "-rs", "-k", "test_a_new_instance_adopts")
         run(programs / "pip", "uninstall", "--yes", "vknode")
     shutil.rmtree(tmp_path / "cache")  # pytest keeps its directories, and this one is large

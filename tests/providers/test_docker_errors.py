@@ -45,6 +45,25 @@ async def test_one_containers_error_does_not_hide_the_others():
     assert (states, events) == ({"b": Gone()}, [("a", "Cannot observe container a: no layer")])
 
 
+async def test_a_malformed_event_does_not_end_the_lifespan():
+    async with provider_on(
+        {"/events": (200, {"Actor": {}}), "/containers/json": (200, [])}, []
+    ) as provider:
+        for _ in range(20):  # long enough for the event to have been read
+            assert await provider.discover() == []
+
+
+async def test_a_container_that_is_removed_as_it_starts_keeps_the_engines_message():
+    class Once(dict):
+        def get(self, path, default):
+            return self.pop(path, default)
+
+    answers = Once({"/containers/a/json": (200, {"State": {"Status": "created"}})})
+    async with provider_on(answers, []) as provider:
+        state = await provider.start(Run(key="a"), None)
+    assert (state.reason, state.message) == ("StartError", "no such thing")
+
+
 @pytest.mark.parametrize("error", [{"error": "no space"}, {"errorDetail": {"message": "no space"}}])
 async def test_an_error_in_the_middle_of_a_pull_fails_it(error):
     answers = {"/images/create": (200, {"status": "Downloading"}, error, {"status": "Done"})}

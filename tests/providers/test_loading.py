@@ -23,6 +23,7 @@ def test_a_module_is_looked_for_in_the_working_directory(tmp_path, monkeypatch):
     [
         ("moc", "one of .*mock"),
         ("nowhere:X", "No module named"),
+        (f"{__file__}:X", "must name a module, without .py"),
         ("json:loads", "not a subclass"),
         ("vknode:Provider", "must implement observe, start, stop"),
     ],

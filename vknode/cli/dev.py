@@ -22,13 +22,20 @@ _ABOUT = f"""{SUMMARY}
 Examples:
   vknode dev --nodes 3
   vknode dev --provider process -- kubectl get nodes"""
+_OWN_DEFAULTS = {
+    "provider": "The back end, as a name or module:Class. Default: mock.",
+    "state_dir": "Where the provider keeps state. Unset: in the cluster's directory.",
+    "register_with_taints": "Taints of a new Node. Unset: none.",
+    "kubelet_port": "The port for kubectl logs, exec and top. Unset: a free one.",
+    "metrics_addr": "Where to serve /healthz, /readyz and /metrics, or off. Unset: a free port.",
+}
 
 
 def main(arguments: Sequence[str]) -> int:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     flags, command = arguments[:split], arguments[split + 1 :]
     signals = Signals(INTERRUPTED if command else 0, clean_up=CLEAR_DEADLINE)
-    parser = FlagParser("dev", _ABOUT, DevSettings, without=("kubeconfig", "context"))
+    parser = FlagParser("dev", _ABOUT, DevSettings, ("kubeconfig", "context"), _OWN_DEFAULTS)
     parser.usage = "%(prog)s [flags] [-- COMMAND ...]"
     settings = DevSettings(**parser.read(flags)).with_defaults(quiet=bool(command))
     start_logging(settings, DevSettings)

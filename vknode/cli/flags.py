@@ -2,7 +2,7 @@
 
 import argparse
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn, get_origin
 
 from pydantic.fields import FieldInfo
@@ -17,9 +17,14 @@ class FlagParser(argparse.ArgumentParser):
     """Gathers the text of each flag that is given. The model converts and checks it."""
 
     def __init__(
-        self, command: str, about: str, model: type[Settings], without: Collection[str] = ()
+        self,
+        command: str,
+        about: str,
+        model: type[Settings],
+        without: Collection[str] = (),
+        help_for: Mapping[str, str] | None = None,
     ) -> None:
-        """`about` is shown as it is written."""
+        """`about` is shown as it is written. `help_for` replaces the help of some settings."""
         super().__init__(
             prog=f"vknode {command}",
             usage="%(prog)s [flags]",
@@ -39,6 +44,7 @@ class FlagParser(argparse.ArgumentParser):
                     old for old, new in GO_SPELLINGS.items() if new == name and old[0] == "-"
                 )
                 options = _options(fields[name])
+                options["help"] = (help_for or {}).get(name, options["help"])
                 group.add_argument(flag(name), *aliases, metavar=value_names[name], **options)
                 self._flags.append(flag(name))
 

@@ -3,8 +3,11 @@
     Pending ► Queued ► Recording ► Starting ► (Unconfirmed) ► Active ► Restarting ► Pending
     any of those ► (Stopping) ► Finished ► Removing
 
-Each stage first takes in the event, and then asks for whatever it still needs. So a step can be
-repeated without harm, and an action that was lost is asked for again.
+`state.py` defines each state; those in parentheses may be skipped. A *slot* is one of the
+provider's `max_concurrent_starts`. To *record* a start is to store it in the pod's status first.
+
+Each state's function first takes in the event, and then asks for whatever it still needs. So a step
+can be repeated without harm, and an action that was lost is asked for again.
 """
 
 import math
@@ -51,9 +54,9 @@ from vknode.pods.state import (
 )
 from vknode.pods.status.pod import PodFailure, Rejection, between_attempts, failure_of
 
-_PATIENCE = 1.5  # before a pod shows that it is waiting
-_QUICK = 1  # a refused start that is tried again sooner keeps its record and its slot
-_QUICK_FOR = 5  # but only for so long in all
+_SHOW_WAITING_AFTER = 1.5  # so that a quick start needs no status write of its own
+_QUICK_RETRY = 1  # a refused start that is tried again sooner keeps its record and its slot
+_QUICK_RETRIES_FOR = 5  # but only for so long in all
 _DEADLINE = PodFailure(
     "DeadlineExceeded", "the pod was active for longer than activeDeadlineSeconds"
 )
@@ -81,7 +84,7 @@ def step(state: PodState, pod: Situation, event: Event, now: Now) -> Step:
         ours = state.checkpoint.at(Stage.STARTING) if state.retry.recorded else state.checkpoint
         if (stored := read_checkpoint(pod.manifest)).is_ahead_of(ours):
             state, event = adopt(stored), None
-    taken = _STAGES[type(state)](state, pod, event, now)
+    taken = _STEPS[type(state)](state, pod, event, now)
     if 0 < (left := pod.time_left(now)) < taken.wake_at - now.monotonic:
         return taken._replace(wake_at=now.monotonic + left)
     return taken
@@ -93,7 +96,9 @@ def _pending(state: Pending, pod: Situation, event: Event, now: Now) -> Step:
         return _abandon(state, pod, now)
     match event:
         case Done(do.Admit(), None):
-            return step(Queued(checkpoint, state.retry, now.monotonic + _PATIENCE), pod, None, now)
+            return step(
+                Queued(checkpoint, state.retry, now.monotonic + _SHOW_WAITING_AFTER), pod, None, now
+            )
         case Done(do.Admit(), Rejection() as rejection):
             return step(Finished(checkpoint, Lost(), rejection, ()), pod, None, now)
         case Done(do.Admit(), refusal):
@@ -101,7 +106,8 @@ def _pending(state: Pending, pod: Situation, event: Event, now: Now) -> Step:
         case Failed(do.Admit()):
             state = replace(state, retry=state.retry.later(now.monotonic))
 
-    if pod.outage and checkpoint == Checkpoint():
+    never_started = checkpoint == Checkpoint()
+    if pod.outage and never_started:
         return Step(state, [do.Publish(Blocked(reason="ProviderNotReady", message=pod.outage))])
     if not pod.provider_ready:
         return Step(state)
@@ -130,7 +136,7 @@ def _queued(state: Queued, pod: Situation, event: Event, now: Now) -> Step:
         case Failed(do.Resolve(), error):
             return _put_off(state, pod, now, _blocked(reason_for(error), error))
         case Done(do.Resolve(), resolved) if pod.provider.idempotent_start:
-            starting = Starting(checkpoint, retry, resolved, now.monotonic + _PATIENCE)
+            starting = Starting(checkpoint, retry, resolved, now.monotonic + _SHOW_WAITING_AFTER)
             return step(starting, pod, None, now)
         case Done(do.Resolve(), resolved):
             return step(Recording(checkpoint.at(Stage.STARTING), retry, resolved), pod, None, now)
@@ -141,7 +147,8 @@ def _recording(state: Recording, pod: Situation, event: Event, now: Now) -> Step
     retry = replace(state.retry, recorded=True)
     match event:
         case Done(do.Record()):
-            return step(Starting(state.checkpoint, retry, state.resolved, 0), pod, None, now)
+            starting = Starting(state.checkpoint, retry, state.resolved, show_at=0)  # it is shown
+            return step(starting, pod, None, now)
         case Failed(do.Record(), Conflict()):
             return _put_off(state, pod, now, retry.why)
         case Failed(do.Record()):  # it may have been stored all the same
@@ -164,10 +171,11 @@ def _starting(state: Starting, pod: Situation, event: Event, now: Now) -> Step:
         case Failed(do.Start(), RetryLater() as error):
             why, delay = blocked_by(error)
             retry = replace(state.retry.later(now.monotonic, delay), why=why)
-            if (wait := retry.at - now.monotonic) >= _QUICK or pod.provider.idempotent_start:
+            if (wait := retry.at - now.monotonic) >= _QUICK_RETRY or pod.provider.idempotent_start:
                 return _put_off(state, pod, now, why, delay)
-            if wait * retry.failures > _QUICK_FOR:  # each further try costs two writes
-                return _put_off(state, pod, now, why, _QUICK_FOR)
+            waited = wait * retry.failures
+            if waited > _QUICK_RETRIES_FOR:  # each further try costs two writes
+                return _put_off(state, pod, now, why, _QUICK_RETRIES_FOR)
             state = replace(state, retry=retry)
         case Failed(do.Start(), error) if pod.provider.idempotent_start:
             return _put_off(state, pod, now, _blocked("ProviderError", error))
@@ -191,7 +199,8 @@ def _put_off(
     """Nothing was created. Going back to Pending takes back the record, and frees the slot."""
     retry = replace(state.retry.later(now.monotonic, delay), why=why)
     taken = step(Pending(state.checkpoint.at(Stage.NEW), retry), pod, None, now)
-    if why and why == state.retry.why and retry.at >= now.monotonic + _QUICK:
+    # A new reason changes the status, which makes an Event. A repeated one has to be announced.
+    if why and why == state.retry.why and retry.at >= now.monotonic + _QUICK_RETRY:
         return _announcing(do.Announce(why.reason, why.message, warning=True), taken)
     return taken
 
@@ -248,22 +257,22 @@ def _active(state: Active, pod: Situation, event: Event, now: Now) -> Step:
 
 def _ended(checkpoint: Checkpoint, ended: Ended, pod: Situation, now: Now) -> Step:
     """The run has ended by itself. It is stopped all the same, so that nothing more is billed."""
-    release = () if isinstance(ended, Lost) else (do.Stop(0),)
+    final_stop = () if isinstance(ended, Lost) else (do.Stop(0),)
     if (failure := failure_of(ended)) or not restarts_pod(pod.manifest["spec"], ended):
-        return step(Finished(checkpoint, ended, failure, release), pod, None, now)
+        return step(Finished(checkpoint, ended, failure, final_stop), pod, None, now)
     show = (do.Record(between_attempts(ended)),) if checkpoint.stage is Stage.STARTED else ()
-    todo = (*show, *release, *_remove_previous(checkpoint))
+    todo = (*show, *final_stop, *_remove_previous(checkpoint))
     return step(Restarting(checkpoint, ended, todo), pod, None, now)
 
 
 def _restarting(state: Restarting, pod: Situation, event: Event, now: Now) -> Step:
     state = _with_result(state, event, now)
     if pod.must_end(now):
-        release = tuple(action for action in state.todo if isinstance(action, do.Stop))
-        finished = Finished(state.checkpoint, state.report, _overdue(pod, now), release)
+        final_stop = tuple(action for action in state.todo if isinstance(action, do.Stop))
+        finished = Finished(state.checkpoint, state.report, _overdue(pod, now), final_stop)
         return step(finished, pod, None, now)
     if state.todo:
-        return _work_off(state, pod, now)
+        return _next_todo(state, pod, now)
     successor = state.checkpoint.successor(state.report, now.wall.timestamp())
     return step(Pending(successor), pod, None, now)
 
@@ -279,7 +288,7 @@ def _begin_stopping(
 
 
 def _stopping(state: Stopping, pod: Situation, event: Event, now: Now) -> Step:
-    released = False
+    just_stopped = False
     match event:
         case Done(do.Stop(grace), report):
             again = now.monotonic + stop_interval(pod.provider)
@@ -287,7 +296,7 @@ def _stopping(state: Stopping, pod: Situation, event: Event, now: Now) -> Step:
                 again = min(again, state.kill_at) if pod.provider.repeats_stop else state.kill_at
             state = replace(state, killed=not grace, retry=Retry(at=again))
             state = _with_report(state, report, pod, now) if report else state
-            released = True
+            just_stopped = True
         case Failed(do.Stop(grace)):
             retry = state.retry.later(now.monotonic)
             if grace:  # no back-off delays the kill
@@ -299,8 +308,8 @@ def _stopping(state: Stopping, pod: Situation, event: Event, now: Now) -> Step:
             state = _with_report(state, report, pod, now)
 
     if isinstance(ended := state.report, Ended):
-        release = () if released or isinstance(ended, Lost) else (do.Stop(0),)
-        finished = Finished(state.checkpoint, ended, state.failure or failure_of(ended), release)
+        final_stop = () if just_stopped or isinstance(ended, Lost) else (do.Stop(0),)
+        finished = Finished(state.checkpoint, ended, state.failure or failure_of(ended), final_stop)
         return step(finished, pod, None, now)
     if (kill_at := now.monotonic + pod.grace) < state.kill_at:  # the grace period only shrinks
         state = replace(state, kill_at=kill_at, retry=Retry())
@@ -317,14 +326,15 @@ def _finished(state: Finished, pod: Situation, event: Event, now: Now) -> Step:
     if pod.in_api and not pod.terminal:
         return Step(state, [do.Publish(state.report, state.failure)])
     if state.todo or not pod.deleted:
-        return _work_off(state, pod, now)
-    touched = checkpoint.stage is not Stage.NEW or pod.provider.idempotent_start
-    todo = (*_remove_previous(checkpoint), *[do.Remove()] * touched, do.Delete())
+        return _next_todo(state, pod, now)
+    may_exist = checkpoint.stage is not Stage.NEW or pod.provider.idempotent_start
+    remove = (do.Remove(),) if may_exist else ()
+    todo = (*_remove_previous(checkpoint), *remove, do.Delete())
     return step(Removing(checkpoint, todo), pod, None, now)
 
 
 def _removing(state: Removing, pod: Situation, event: Event, now: Now) -> Step:
-    return _work_off(_with_result(state, event, now), pod, now)
+    return _next_todo(_with_result(state, event, now), pod, now)
 
 
 def _with_report(state: _Watched, report: State, pod: Situation, now: Now) -> _Watched:
@@ -348,7 +358,7 @@ def _with_result(state: _Tidying, event: Event, now: Now) -> _Tidying:
     return replace(state, todo=state.todo[1:], retry=Retry())
 
 
-def _work_off(state: Restarting | Finished | Removing, pod: Situation, now: Now) -> Step:
+def _next_todo(state: Restarting | Finished | Removing, pod: Situation, now: Now) -> Step:
     if now.monotonic < state.retry.at:
         return Step(state, wake_at=state.retry.at)
     return Step(state, () if pod.busy else state.todo[:1])
@@ -374,7 +384,7 @@ def _announcing(event: do.Announce, taken: Step) -> Step:
     return taken._replace(actions=[event, *taken.actions])
 
 
-_STAGES: dict[type, Callable[[Any, Situation, Event, Now], Step]] = {
+_STEPS: dict[type, Callable[[Any, Situation, Event, Now], Step]] = {
     Pending: _pending,
     Queued: _queued,
     Recording: _recording,

@@ -71,6 +71,7 @@ class Starting:
     retry: StartRetry
     resolved: Pod
     show_at: float
+    """When the status begins to show the wait, or 0 if it does already."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,6 +39,10 @@ def provider_spec(provider: type[BaseProvider] | None, settings: Settings) -> Pr
 def find_provider(spelling: str) -> type[BaseProvider]:
     """The class that an entry point's name or `module:Class` stands for."""
     installed = {point.name.lower(): point.value for point in entry_points(group=_GROUP)}
+    if ".py:" in spelling and Path(spelling.partition(":")[0]).is_file():
+        raise ConfigError(
+            f"--provider {spelling!r}: must name a module, without .py or a directory"
+        )
     if ":" in spelling:
         sys.path.insert(0, str(Path.cwd()))
     elif spelling.lower() not in installed:

@@ -136,7 +136,8 @@ class DockerProvider(ContainerRuntime):
                 await self._engine.call("POST", f"/containers/{run.key}/start")
             except EngineError as error:
                 refused = Ended(exit_code=128, reason="StartError", message=str(error))
-                return await self._identified(refused, await self._inspect(run.key))
+                info = await self._inspect(run.key)
+                return await self._identified(refused, info) if info else refused
         return await self._report(await self._inspect(run.key))
 
     async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
@@ -149,6 +150,7 @@ class DockerProvider(ContainerRuntime):
         states: dict[str, State] = {}
         for run in runs:
             try:
+                # One that has been reported before needs no inspection. Its start time is kept.
                 if (handle := alive.get(run.key)) in self._image_ids:
                     states[run.key] = Running(handle=handle, image_id=self._image_ids[handle])
                 else:
@@ -300,7 +302,7 @@ class DockerProvider(ContainerRuntime):
         """Ask for a container to be observed when it exits. Polling covers missed events."""
         filters = json.dumps(self._filters | {"type": ["container"], "event": ["die"]})
         while True:
-            with suppress(EngineError, OSError, ValueError):
+            with suppress(EngineError, LookupError, OSError, TypeError, ValueError):
                 async with self._engine.stream("GET", "/events", filters=filters) as events:
                     async for line in events:
                         self.context.changed(json.loads(line)["Actor"]["Attributes"]["name"])
