@@ -28,6 +28,7 @@ async def provider_on(answers, events):
         config=DockerConfig(host=f"tcp://127.0.0.1:{runner.addresses[0][1]}"),
         owner="o",
         node_names=("n",),
+        changed=events.append,
         event=lambda key, reason, message, warning: events.append((key, message)),
     )
     try:
