@@ -15,6 +15,8 @@ from tests.support.space import Space, container
 from tests.support.waiting import until
 from vknode.local.ports import reserve_port
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def environment(cluster, tmp_path):

@@ -16,6 +16,8 @@ from tests.support.waiting import until
 from vknode.local.ports import reserve_port
 from vknode.telemetry.metrics import REGISTRY
 
+pytestmark = pytest.mark.slow
+
 RULES = yaml.safe_load((DEPLOY / "alerts.yaml").read_text())["groups"][0]["rules"]
 UP, DIES = "1x40", "1x9 stale"  # a sample a minute
 

@@ -14,6 +14,8 @@ from tests.support.agents import ROOT, run_vknode
 from tests.support.waiting import until
 from vknode import Settings
 
+pytestmark = pytest.mark.slow
+
 SET_BY_OTHER_VALUES = {
     *("config", "node-name", "provider", "provider-config"),
     *("leader-elect", "leader-elect-namespace", "metrics-addr"),

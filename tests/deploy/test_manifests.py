@@ -8,6 +8,8 @@ from tests.support.agents import ROOT
 from tests.support.api import condition
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 def allowed(cluster, verb, resource, namespace="default", **more):
     attributes = {"verb": verb, "resource": resource, "namespace": namespace, **more}

@@ -12,6 +12,8 @@ from vknode import FatalError, MockProvider
 from vknode.local.cluster_directory import ClusterDirectory
 from vknode.testing import DevCluster
 
+pytestmark = pytest.mark.slow
+
 SCHEDULER = """
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration

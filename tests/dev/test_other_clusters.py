@@ -14,6 +14,8 @@ from vknode import ConfigError
 from vknode.local.ports import reserve_port
 from vknode.testing import DevCluster
 
+pytestmark = pytest.mark.slow
+
 
 def test_500_nodes_of_a_script_are_ready_run_pods_and_vanish(tmp_path):
     command, script = blocks("Nodes that others create")

@@ -9,7 +9,7 @@ from tests.support.api import Api, condition
 from tests.support.space import terminated
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.xdist_group("zones")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("zones")]
 
 PODS = "/api/v1/namespaces/default/pods"
 VOLUMES = "/api/v1/persistentvolumes"

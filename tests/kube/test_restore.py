@@ -12,6 +12,8 @@ from tests.support.api import Api
 from tests.support.space import Space
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def stopped(cluster):

@@ -14,7 +14,7 @@ from vknode.providers.cluster import ClusterProvider
 from vknode.providers.cluster.outbound import remote_pod
 from vknode.providers.cluster.remote import Remote
 
-pytestmark = pytest.mark.xdist_group("remote")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("remote")]
 
 
 def test_a_job_reads_its_objects_sees_an_edit_and_leaves_nothing(

@@ -24,7 +24,7 @@ from vknode.providers.cluster import ClusterProvider, forwarding
 from vknode.providers.cluster.usage import Meter
 from vknode.testing import Conformance
 
-pytestmark = pytest.mark.xdist_group("remote")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("remote")]
 
 METRICS = "/apis/metrics.k8s.io/v1beta1"
 SERVE = f"{sys.executable} -m http.server --bind 127.0.0.1 {{port}}"

@@ -11,7 +11,7 @@ from tests.support.waiting import until
 from vknode.providers.cluster.inbound import state_of
 from vknode.providers.cluster.losses import losses
 
-pytestmark = pytest.mark.xdist_group("remote")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("remote")]
 
 
 def messages(space, reason):

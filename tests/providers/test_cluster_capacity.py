@@ -7,7 +7,7 @@ from tests.support.space import Space
 from tests.support.waiting import until
 from vknode.providers.cluster.capacity import Capacity
 
-pytestmark = pytest.mark.xdist_group("remote")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("remote")]
 
 
 @pytest.fixture

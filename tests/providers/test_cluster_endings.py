@@ -16,7 +16,7 @@ from tests.support.waiting import until
 from vknode import Ended, Running
 from vknode.providers.cluster.inbound import is_being_interrupted, state_of
 
-pytestmark = pytest.mark.xdist_group("remote")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("remote")]
 
 UNTIL_TOLD = "until [ -e /v/end ]; do sleep 0.1; done; sleep 0.5"  # lets the exec return
 

@@ -20,6 +20,8 @@ from tests.support.agents import http_get
 from tests.support.api import tls_of
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ["sh", "-c", "read x; echo $x; echo err >&2; exit 7"]
 
 

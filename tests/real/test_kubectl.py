@@ -23,6 +23,8 @@ from tests.support.kubelet import samples
 from tests.support.space import status_of
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 DIRECT = os.environ | {"KUBECTL_REMOTE_COMMAND_WEBSOCKETS": "false"}
 SCRATCH = {"volumes": [{"name": "s", "emptyDir": {}}]}
 IN_SCRATCH = {"workingDir": "/s", "volumeMounts": [{"name": "s", "mountPath": "/s"}]}

@@ -20,6 +20,8 @@ from tests.support.waiting import until
 from vknode.providers.process import ProcessProvider, descendants
 from vknode.providers.process.container import Container
 
+pytestmark = pytest.mark.slow
+
 NEVER = {"restartPolicy": "Never"}
 
 

@@ -12,6 +12,8 @@ from tests.support.kubelet import Kubelet
 from tests.support.tools import tool_dir
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 PATHS = ("/metrics", "/metrics/cadvisor", "/metrics/probes", "/metrics/resource")
 
 

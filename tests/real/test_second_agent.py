@@ -5,6 +5,8 @@ import pytest
 from tests.support.agents import http_get
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def start_second(process, spawn_agent):

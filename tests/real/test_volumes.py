@@ -14,6 +14,8 @@ from tests.support.tools import tool_dir
 from tests.support.waiting import until
 from vknode.providers.process import ProcessProvider
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 REQUEST = {
     "accessModes": ["ReadWriteOnce"],

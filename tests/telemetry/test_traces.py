@@ -13,6 +13,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 from tests.support.space import container
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SECRET = "hunter2-hunter2"
 
 

@@ -21,6 +21,8 @@ from tests.support.waiting import until
 from vknode import Ended, Gone, LogChunk, Provider, Running, Waiting
 from vknode.testing import Conformance
 
+pytestmark = pytest.mark.slow
+
 
 class Scheduler:
     def __init__(self):
