@@ -8,7 +8,6 @@ from datetime import UTC, datetime, timedelta
 
 import anyio
 import hypothesis
-import looptime
 import pytest
 import structlog
 
@@ -19,6 +18,7 @@ from tests.support.kubelet import Kubelet
 from tests.support.podman import Podman
 from tests.support.proxy import Proxy
 from tests.support.space import Space
+from tests.support.virtual_time import VirtualTimeLoop
 from vknode import clock
 from vknode.settings.sources import GO_SPELLINGS
 
@@ -32,7 +32,7 @@ hypothesis.settings.load_profile("seeded")
 def anyio_backend(request):
     if request.node.get_closest_marker("real_time"):
         return "asyncio"
-    return "asyncio", {"loop_factory": lambda: looptime.new_event_loop(start=0, noop_cycles=5)}
+    return "asyncio", {"loop_factory": VirtualTimeLoop}
 
 
 @pytest.fixture(autouse=True)

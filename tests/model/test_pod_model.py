@@ -7,7 +7,6 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 
 import anyio
-import looptime
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -21,6 +20,7 @@ from hypothesis.stateful import (
 
 from tests.model.world import BackEnd, Faults, SingleContainers, Store, WholePods, agent
 from tests.support.space import container
+from tests.support.virtual_time import VirtualTimeLoop
 from vknode import Ended, PermanentError, RetryLater, Running, Waiting, clock
 from vknode.kube.errors import ApiError
 from vknode.kube.objects import container_statuses_of, is_terminal
@@ -63,7 +63,7 @@ PAUSES = st.sampled_from([0, 0.01, 1, 4, 15])
 class Cluster(RuleBasedStateMachine):
     def __init__(self, kind, crashes):
         super().__init__()
-        self.loop, self.crashes = looptime.new_event_loop(start=0, noop_cycles=0), crashes
+        self.loop, self.crashes = VirtualTimeLoop(noop_cycles=0), crashes
         self.faults = Faults(self.crash)
         self.store, self.back_end = Store(self.faults), BackEnd(self.faults)
         self.kind = self.back_end.provider(kind, max_concurrent_starts=2)

@@ -93,6 +93,12 @@ async def test_another_instance_waits_for_its_predecessors_duration(
     assert await Agent(store, "second").waited() == 0
 
 
+async def test_the_wait_ends_at_a_deadline_that_is_no_round_number(store):
+    await anyio.sleep(40.101953)
+    assert anyio.current_time() + 40 > round(anyio.current_time() + 40, 6)
+    assert await Agent(store, "second").waited() == pytest.approx(40)
+
+
 async def test_a_restart_of_the_waiting_agent_waits_in_full(store):
     assert await Agent(store, "second", 4, 1).waited(limit=30) is None
     assert await Agent(store, "second", 4, 1).waited() == 40
