@@ -182,6 +182,9 @@ class Kubelet(Node):
             f"--node-ip={layout.NODE_IP}",
             f"--root-dir={layout.SECCOMP_PROFILES.parent}",
             f"--cert-dir={layout.ROOT / 'pki'}",
+            # Its collector runs each minute. If it meets a container between created and started,
+            # it removes the one before, and the pod's status then has no lastState.
+            "--maximum-dead-containers-per-container=-1",
         ]
 
 
