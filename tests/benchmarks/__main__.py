@@ -25,7 +25,7 @@ def main():
     given = parser.parse_args()
     known = {  # each with those that vknode is compared to
         "slurm_jobs": (slurm.slurm_jobs, ["floor"]),  # first, to notice a missing Slurm at once
-        "containers": (containers.containers, ["kubelet"]),
+        "containers": (containers.containers, ["kubelet", "floor"]),
         "fleet": (workloads.fleet, [*given.peer, "floor"]),
         "pods": (workloads.pods, [*given.peer, "floor"]),
         "processes": (workloads.processes, []),
