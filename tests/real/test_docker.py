@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tests.support.api import condition
-from tests.support.engines import BUSYBOX
+from tests.support.engines import BUSYBOX, EXCEED_MEMORY
 from tests.support.space import status_of, terminated, waiting
 from tests.support.waiting import until
 
@@ -58,7 +58,7 @@ def test_limits_and_capabilities_hold(docker):
         return docker.sh(script, name, resources={"limits": limits})
 
     docker.run(
-        limited("sleep 0.5; exec dd if=/dev/zero of=/dev/null bs=200M", "greedy", memory="20Mi"),
+        limited(EXCEED_MEMORY, "greedy", memory="20Mi"),
         limited(
             "cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us", "cpu", cpu="250m"
         ),

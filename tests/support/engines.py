@@ -10,6 +10,14 @@ from tests.support.waiting import until
 
 BUSYBOX = "localhost/busybox:1"
 
+# containerd misses a kill that comes before it has begun to watch, and may report the container's
+# exit before the kill. So the script waits on both sides of it.
+EXCEED_MEMORY = """
+exec 2> /dev/null; sleep 3
+dd if=/dev/zero of=/dev/null bs=200M; code=$?
+sleep 2; exit $code
+"""
+
 
 def required(program, package):
     path = shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin")

@@ -3,6 +3,7 @@
 from tests.kubelet.manifests import idle, sh
 from tests.kubelet.points import Point, condition, failed, idling, ready
 from tests.kubelet.scenario import DOCKER, one_pod, scenario
+from tests.support.engines import EXCEED_MEMORY
 
 # Each reads cgroup v2's file, or else v1's.
 MEMORY = "cd /sys/fs/cgroup; cat memory.max 2> /dev/null || cat memory/memory.limit_in_bytes"
@@ -32,11 +33,7 @@ one_pod(
 )
 one_pod(
     "exceeding_the_memory_limit_kills",
-    # It waits first, since a runtime misses a kill that comes before it has begun to watch.
-    sh(
-        "sleep 3; exec dd if=/dev/zero of=/dev/null bs=200M",
-        resources={"limits": {"memory": "32Mi"}},
-    ),
+    sh(EXCEED_MEMORY, resources={"limits": {"memory": "32Mi"}}),
     until=failed,
     shows="terminated OOMKilled 137",
     on=DOCKER,
