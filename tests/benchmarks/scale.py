@@ -52,6 +52,7 @@ async def _restart(ring):
     await asyncio.sleep(15)
     others = (resource for _, resource, name in ring.writes(since) if probe not in (name or ""))
     writes = Counter(others)
+    print("its writes:", dict(writes), file=sys.stderr, flush=True)
     return {
         "a new agent adopts them, s": adopted,
         "its writes of Nodes": writes["nodes"] + writes["nodes/status"],
