@@ -12,7 +12,8 @@ from tests.support.api import audit
 from tests.support.space import container, waiting
 from tests.support.waiting import until
 from vknode import File, Mount, PullCredential, clock
-from vknode.kube.errors import ApiError
+from vknode.kube.client import Client
+from vknode.kube.errors import ApiError, NotFound
 from vknode.pods.resolve.env import expand
 from vknode.pods.resolve.tokens import TokenSpec, fresh_token
 
@@ -212,6 +213,40 @@ def test_a_provider_that_needs_no_files_causes_no_token_or_read(
     space.wait_ready()
     assert cloud.only().pod.volumes["v"].source["secretName"] == "absent"
     assert reads(control_plane, space, "/token") == reads(control_plane, space, "configmaps") == []
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [ApiError(403, "no relationship found"), NotFound(404, 'pod "p" not found')],
+    ids=["Node authorizer", "NodeRestriction"],
+)
+def test_no_warning_while_the_api_server_has_yet_to_cache_a_new_pod(
+    space, start_agent, cloud, logs, monkeypatch, answer
+):
+    answers, create = [answer] * 3, Client.create
+
+    async def lagging(client, path, body):
+        if path.endswith("/token") and answers:
+            raise answers.pop()
+        return await create(client, path, body)
+
+    monkeypatch.setattr(Client, "create", lagging)
+    monkeypatch.setattr("vknode.pods.resolve.resolver._CACHE_LAG", 60)
+    start_agent(cloud.provider)
+    space.run()
+    space.wait_ready()
+    assert (answers, logs.named("pod.event")) == ([], [])
+
+
+def test_a_pod_says_which_service_account_it_waits_for_and_then_starts(space, start_agent, cloud):
+    space.create("serviceaccounts", "late")
+    space.run(serviceAccountName="late")
+    space.api.delete(space.path("serviceaccounts", "late"))
+    start_agent(cloud.provider)
+    (event,) = until(lambda: space.events("FailedMount"), "the Warning")
+    assert event["message"].startswith('no token for serviceAccount "late"')
+    space.create("serviceaccounts", "late")
+    space.wait_ready()
 
 
 async def test_a_token_is_refreshed_at_80_percent_and_a_failure_keeps_the_old_one(virtual_clock):

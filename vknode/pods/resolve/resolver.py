@@ -35,7 +35,7 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _FRESH = 1  # starts within so many seconds share one read of an object
-_AUTHORIZER_LAG = 1.5  # a node may read a pod's Secrets only a moment after the pod is bound to it
+_CACHE_LAG = 1.5  # seconds that the API server's own caches may take to learn of a new pod
 
 
 @dataclass(slots=True)
@@ -192,11 +192,14 @@ class Resolver:
 
 
 async def _authorized(needs: Needs, read: Callable[[*Ts], Awaitable[T]], *arguments: *Ts) -> T:
-    """Read again while a 403 may only mean that the authorizer has yet to learn of the pod."""
+    """Read again while a refusal may only mean that the API server has yet to cache the pod.
+
+    Until it has, the Node authorizer answers 403, and NodeRestriction refuses a token with 404.
+    """
     while True:
         try:
             return await read(*arguments)
         except ApiError as error:
-            if error.code != 403 or anyio.current_time() > needs.born + _AUTHORIZER_LAG:
+            if error.code not in (403, 404) or anyio.current_time() > needs.born + _CACHE_LAG:
                 raise
         await anyio.sleep(0.1)

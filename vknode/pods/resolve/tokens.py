@@ -11,7 +11,6 @@ from vknode import clock
 from vknode.kube.client import Client
 from vknode.kube.errors import ApiError, NotFound
 from vknode.kube.objects import Object, name_of, uid_of
-from vknode.pods.resolve.sources import VolumeNotReady
 
 log = structlog.get_logger()
 
@@ -55,7 +54,7 @@ async def fresh_token(client: Client, pod: Object, spec: TokenSpec, old: Token |
         status = (await client.create(path, {"spec": request}))["status"]
     except ApiError as error:
         if not old and isinstance(error, NotFound):
-            raise VolumeNotReady(f'no token for serviceAccount "{account}": {error}') from error
+            raise NotFound(404, f'no token for serviceAccount "{account}": {error}') from error
         if not old:
             raise
         log.warning("token.refresh_failed", pod=name_of(pod), error=str(error))
