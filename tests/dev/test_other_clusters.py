@@ -44,6 +44,14 @@ def test_an_operator_in_a_process_pod_handles_a_custom_resource(tmp_path):
         until(lambda: re.search("default/greeter.*loopback.*--node-ip", dev.output), "the warning")
 
 
+def test_without_pod_api_server_a_pod_gets_the_address_of_the_service():
+    with DevCluster("process", disable="pod-api-server") as dev:
+        command = "printenv", "KUBERNETES_SERVICE_HOST"
+        dev.kubectl("run", "p", "--image=none", "--restart=Never", "--command", "--", *command)
+        dev.kubectl("wait", "pod/p", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=60s")
+        assert dev.kubectl("logs", "p") == "10.96.0.1\n"
+
+
 def test_the_fixture_gives_a_users_test_its_cluster(tmp_path):
     save_files(tmp_path)
     command = [sys.executable, "-m", "pytest", "--strict-markers", "-pno:looptime_plugin"]
