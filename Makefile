@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 # The tests start vknode hundreds of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
-OTHER_TIERS := containers or faults or kubelet or slurm
+OTHER_TIERS := scale or containers or faults or kubelet or slurm
 
 # The kind cluster has a kubeconfig of its own, so yours is neither read nor changed.
 KIND_CLUSTER ?= vknode
@@ -17,7 +17,7 @@ KIND_GATEWAY = "$$(docker network inspect kind --format='{{range .IPAM.Config}}{
 need = for program in $(1); do command -v $$program >/dev/null || \
 	{ echo "$$program is not on PATH. Install it, or try 'make run', which needs only Python." >&2; exit 1; }; done
 
-.PHONY: run test test-slow test-containers test-faults test-kubelet test-slurm bench lint format pins clean kind-up kind-run kind-deploy kind-down
+.PHONY: run test test-slow test-scale test-containers test-faults test-kubelet test-slurm bench lint format pins clean kind-up kind-run kind-deploy kind-down
 
 run: build/run/.installed ## A throwaway cluster with a Ready node. Pass flags as ARGS="...".
 	build/run/bin/vknode dev $(ARGS)
@@ -27,6 +27,9 @@ test: $(READY) ## Unit tests, and tests against a real control plane.
 
 test-slow: $(READY) ## dev, kubectl, Helm, the cluster provider, upgrades and the docs' commands.
 	$(BIN)/pytest -n 4 --dist=loadgroup -m 'slow and not ($(OTHER_TIERS))' $(ARGS)
+
+test-scale: $(READY) ## 500 Nodes under dev, with no other test beside them.
+	$(BIN)/pytest tests/dev -m scale $(ARGS)
 
 test-containers: $(READY) ## The docker provider, the image and the installed package. It needs root on Linux.
 	$(BIN)/pytest -n 3 --dist=loadfile -m containers $(ARGS)

@@ -7,30 +7,11 @@ import sys
 import pytest
 
 from tests.dev.manual import blocks, running, save_files
-from tests.support.agents import metric
-from tests.support.api import LEASES, condition
 from tests.support.waiting import until
 from vknode import ConfigError
-from vknode.local.ports import reserve_port
 from vknode.testing import DevCluster
 
 pytestmark = pytest.mark.slow
-
-
-def test_500_nodes_of_a_script_are_ready_run_pods_and_vanish(tmp_path):
-    command, script = blocks("Nodes that others create")
-    port = reserve_port()
-    with running(f"{command} --metrics-addr=127.0.0.1:{port}", tmp_path) as dev:
-        at_rest = metric(port, "vknode_tasks")
-        dev.sh(script)
-        assert [condition(node)["status"] for node in dev.items("/api/v1/nodes")] == ["True"] * 500
-        assert len({pod["spec"]["nodeName"] for pod in dev.items("/api/v1/pods")}) == 500
-
-        dev.api.delete("/api/v1/nodes")
-        dev.sh("kubectl delete deployment many")
-        for path in ("/api/v1/nodes", LEASES, "/api/v1/pods"):
-            until(lambda path=path: not dev.items(f"{path}?limit=1"), f"no {path}", timeout=120)
-        until(lambda: metric(port, "vknode_tasks") <= at_rest + 5, "the nodes' tasks to end")
 
 
 def test_an_operator_in_a_process_pod_handles_a_custom_resource(tmp_path):
