@@ -70,10 +70,10 @@ class Host:
         self.agent = self.agent or self.start()
         return self.space.run(name, containers=list(containers), **spec)
 
-    def output(self, container, **spec):
+    def output(self, container, *, timeout=30, **spec):
         """What a container prints, once it has succeeded."""
         self.run(container, restartPolicy="Never", **spec)
-        pod = self.space.wait(terminated, "the end")
+        pod = self.space.wait(terminated, "the end", timeout=timeout)
         assert terminated(pod)["exitCode"] == 0, (terminated(pod), self.logs())
         return self.logs()
 

@@ -17,6 +17,8 @@ from vknode.providers.process import ProcessProvider
 pytestmark = pytest.mark.slow
 
 TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+# Kubernetes often binds a claim only at its next pass, 15 s later. The pod's back-off adds to that.
+BINDING_TIMEOUT = 90
 REQUEST = {
     "accessModes": ["ReadWriteOnce"],
     "storageClassName": "",
@@ -32,11 +34,11 @@ def claim(name="c", **more):
     return {"name": "v", "persistentVolumeClaim": {"claimName": name, **more}}
 
 
-def failed_mount(host, words):
+def failed_mount(host, words, timeout=30):
     def said():
         return any(words in event["message"] for event in host.space.events("FailedMount"))
 
-    until(said, f"a FailedMount Event with {words!r}")
+    until(said, f"a FailedMount Event with {words!r}", timeout)
 
 
 def mounts_in(directory):
@@ -87,7 +89,9 @@ def test_a_claim_waits_to_be_bound_and_needs_the_guard_of_host_paths(host, persi
     host.run(main, volumes=[claim()], restartPolicy="Never")
     failed_mount(host, "persistentVolumeClaim")
     space.create("persistentvolumeclaims", "c", spec=spec)
-    pod = space.wait(lambda pod: waiting(pod).get("reason") == "Refused", "a refusal", timeout=60)
+    pod = space.wait(
+        lambda pod: waiting(pod).get("reason") == "Refused", "a refusal", timeout=BINDING_TIMEOUT
+    )
     assert "`allowHostPath`" in waiting(pod)["message"]
     assert not data.exists()
     host.agent.kill()
@@ -109,7 +113,7 @@ def test_a_debugger_cannot_bring_in_a_claim_that_the_guards_refuse(process, pers
     space.wait_ready()
     debugger = {"spec": {"ephemeralContainers": [process.sh("true", "debugger", **mounting("v"))]}}
     space.api.patch(f"{space.path('pods', 'p')}/ephemeralcontainers", debugger)
-    until(lambda: space.events("Refused"), "a refusal", timeout=60)
+    until(lambda: space.events("Refused"), "a refusal", timeout=BINDING_TIMEOUT)
     time.sleep(1)  # for some updates of the pod's volumes
     assert not data.exists()
 
@@ -126,6 +130,7 @@ def test_an_ephemeral_claim_gets_a_local_volume_with_the_fs_group(host, persiste
         host.sh("stat -c '%a %g' /v/old", **mounting("v")),
         volumes=[{"name": "v", "ephemeral": {"volumeClaimTemplate": template}}],
         securityContext={"fsGroup": group},
+        timeout=BINDING_TIMEOUT,
     )
     assert (shown, outside.stat().st_mode & 0o777) == (f"660 {group}\n", 0o600)
 
@@ -142,7 +147,7 @@ def test_a_claim_that_cannot_be_mounted_says_why(process, persistent_volume, sou
     process.space.create("persistentvolumeclaims", "c", spec=persistent_volume(**source))
     process.start(allowHostPath=True)
     process.run(process.idler(**mounting("v")), volumes=[claim()])
-    failed_mount(process, words)
+    failed_mount(process, words, BINDING_TIMEOUT)
 
 
 def test_nothing_starts_until_every_mounted_volume_is_ready(host):
