@@ -91,7 +91,7 @@ def test_a_pod_goes_when_its_run_has_ended_not_when_its_grace_has(space, start_a
     space.run()
     space.wait_ready()
     space.delete(grace=300)
-    space.wait_gone(timeout=4)
+    space.wait_gone()
     assert (cloud.graces[0], cloud.instances) == (300, {})
 
 
@@ -234,7 +234,7 @@ def test_200_pods_that_are_slow_to_start_or_stop_hold_up_no_other(space, start_a
         space.run(f"starts-{number}", automountServiceAccountToken=False)
     until(lambda: (cloud.calls["start"], cloud.calls["stop"]) == (200, 100), "200 slow calls")
     space.run()
-    space.wait_ready(timeout=5)
+    space.wait_ready()
 
     port = logs.named("health.listening")[0]["port"]
     assert metric(port, "vknode_pods", phase="Pending") == 100
