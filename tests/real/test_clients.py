@@ -19,6 +19,7 @@ from kubernetes import client, config, stream
 from tests.support.agents import http_get
 from tests.support.api import tls_of
 from tests.support.waiting import until
+from vknode.local.ports import reserve_port
 
 pytestmark = pytest.mark.slow
 
@@ -71,7 +72,8 @@ def test_kr8s_execs_and_forwards(served, control_plane, port):
     pod = kr8s.objects.Pod.get("p", api=api)
     done = pod.exec(["sh", "-c", "echo out; echo err >&2; exit 7"], check=False)
     assert (done.stdout, done.stderr, done.returncode) == (b"out\n", b"err\n", 7)
-    with pod.portforward(port, local_port="auto") as local:
+    # With "auto", kr8s may pick a port that a client's connection is using.
+    with pod.portforward(port, local_port=reserve_port()) as local:
         assert http_get(local, "/")[0] == 200
 
 
