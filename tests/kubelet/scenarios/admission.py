@@ -159,7 +159,13 @@ def an_extended_resource_is_counted(trial):
     trial.observe(failed | REFUSED, "second")
 
 
-@scenario("third/reason: OutOfpods", "pod/main.restartCount: 0", stage=Stage.ALONE)
+@scenario(
+    "third/reason: OutOfpods",
+    "pod/main.restartCount: 0",
+    stage=Stage.ALONE,
+    # The controller manager writes it if it happens to look while the node is not Ready.
+    racy=("*/event.TaintManagerEviction",),
+)
 def a_restarted_node_keeps_its_pods_and_counts_them(trial):
     trial.run(idle())
     trial.wait(ready & idling)
