@@ -24,18 +24,21 @@ def _preload_images(trial):
     trial.wait(succeeded)
 
 
-def _attempt(trial, scenario):
-    began, error = time.monotonic(), None
+def _error_of(*steps):
     try:
-        try:
-            trial.open()
-            scenario.steps(trial)
-        finally:
-            trial.close()
+        for step in steps:
+            step()
     except AssertionError as failure:
-        error = str(failure)
+        return str(failure) or traceback.format_exc()
     except Exception:
-        error = traceback.format_exc()
+        return traceback.format_exc()
+    return None
+
+
+def _attempt(trial, scenario):
+    began = time.monotonic()
+    errors = [_error_of(trial.open, lambda: scenario.steps(trial)), _error_of(trial.close)]
+    error = "\n".join(filter(None, errors))
     print(f"{time.monotonic() - began:5.1f}s {scenario.id} {'FAILED' if error else ''}", flush=True)
     return {"observation": trial.observation, "error": error}
 
