@@ -163,7 +163,7 @@ def an_extended_resource_is_counted(trial):
     "third/reason: OutOfpods",
     "pod/main.restartCount: 0",
     stage=Stage.ALONE,
-    # The controller manager writes it if it happens to look while the node is not Ready.
+    # The controller manager writes this Event if it taints the node during the restart.
     racy=("*/event.TaintManagerEviction",),
 )
 def a_restarted_node_keeps_its_pods_and_counts_them(trial):
