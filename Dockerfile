@@ -1,4 +1,4 @@
-# Any image with Python 3.11 or later as python3, its venv module, and ssh or apt-get.
+# Any image with Python 3.11 or later as python3, its venv module, and apt-get or both ssh and bwrap.
 ARG BASE_IMAGE=python:3.13-slim
 
 FROM ${BASE_IMAGE} AS build
@@ -19,10 +19,13 @@ FROM ${BASE_IMAGE}
 # ship the standard library without any.
 RUN python3 -m compileall -q -x '/(tests?|site-packages)/' \
     "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
-# For the slurm provider. ssh refuses to run as a user that has no name.
-RUN command -v ssh || { apt-get update \
-    && apt-get install --yes --no-install-recommends openssh-client \
+# ssh is for the slurm provider, and the others for the sandbox and the pod network of process.
+# A base without apt-get may do without the pod network.
+RUN command -v ssh && command -v bwrap && { command -v pasta || ! command -v apt-get; } \
+    || { apt-get update \
+    && apt-get install --yes --no-install-recommends bubblewrap iproute2 openssh-client passt \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*.bin; }
+# ssh refuses to run as a user that has no name.
 RUN echo 'vknode:x:65532:65532::/tmp:/bin/sh' >> /etc/passwd
 COPY --from=build /opt/vknode /opt/vknode
 ENV PATH=/opt/vknode/bin:$PATH XDG_STATE_HOME=/tmp

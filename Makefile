@@ -5,43 +5,51 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 # The tests start vknode hundreds of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
-OTHER_TIERS := scale or containers or faults or kubelet or slurm
+# Each tier of tests is a folder. It is only the default, so that a path in ARGS takes its place.
+pytest_in = $(BIN)/pytest --override-ini=testpaths=$(1)
 
 # The kind cluster has a kubeconfig of its own, so yours is neither read nor changed.
 KIND_CLUSTER ?= vknode
 KIND_KUBECONFIG := build/kind.kubeconfig
 KIND := --name=$(KIND_CLUSTER) --kubeconfig=$(KIND_KUBECONFIG)
 ON_KIND := --kubeconfig=$(KIND_KUBECONFIG) --context=kind-$(KIND_CLUSTER)
+# A new cluster has kind's own node image and configuration, unless these two name others.
+KIND_IMAGE ?=
+KIND_CONFIG ?=
+KIND_CREATE := $(if $(KIND_IMAGE),--image='$(KIND_IMAGE)') $(if $(KIND_CONFIG),--config='$(KIND_CONFIG)')
 # This machine, as the kind node sees it.
 KIND_GATEWAY = "$$(docker network inspect kind --format='{{range .IPAM.Config}}{{println .Gateway}}{{end}}' | grep -m1 -F .)"
 need = for program in $(1); do command -v $$program >/dev/null || \
 	{ echo "$$program is not on PATH. Install it, or try 'make run', which needs only Python." >&2; exit 1; }; done
 
-.PHONY: run test test-slow test-scale test-containers test-faults test-kubelet test-slurm bench lint format pins clean kind-up kind-run kind-deploy kind-down
+.PHONY: run test test-slow test-scale test-containers test-faults test-kubelet test-slurm test-kind bench lint format pins clean kind-up kind-run kind-load kind-deploy kind-down
 
 run: build/run/.installed ## A throwaway cluster with a Ready node. Pass flags as ARGS="...".
 	build/run/bin/vknode dev $(ARGS)
 
 test: $(READY) ## Unit tests, and tests against a real control plane.
-	$(BIN)/pytest -n 4 --dist=loadgroup -m 'not slow and not ($(OTHER_TIERS))' $(ARGS)
+	$(call pytest_in,tests/quick) -n 4 --dist=loadgroup $(ARGS)
 
 test-slow: $(READY) ## dev, kubectl, Helm, the cluster provider, upgrades and the docs' commands.
-	$(BIN)/pytest -n 4 --dist=loadgroup -m 'slow and not ($(OTHER_TIERS))' $(ARGS)
+	$(call pytest_in,tests/slow) -n 4 --dist=loadgroup $(ARGS)
 
 test-scale: $(READY) ## 500 Nodes under dev, with no other test beside them.
-	$(BIN)/pytest tests/dev -m scale $(ARGS)
+	$(call pytest_in,tests/scale) $(ARGS)
 
 test-containers: $(READY) ## The docker provider, the image and the installed package. It needs root on Linux.
-	$(BIN)/pytest -n 3 --dist=loadfile -m containers $(ARGS)
+	$(call pytest_in,tests/containers) -n 3 --dist=loadfile $(ARGS)
 
 test-faults: $(READY) ## Random faults under pod churn. SEEDS=1-20 runs more of them.
-	$(BIN)/pytest -n 2 -m faults $(ARGS)
+	$(call pytest_in,tests/faults) -n 2 $(ARGS)
 
 test-kubelet: $(READY) ## The same pods on a real kubelet and on vknode. It needs root on Debian.
-	$(BIN)/pytest tests/kubelet -m kubelet $(ARGS)
+	$(call pytest_in,tests/kubelet) $(ARGS)
 
 test-slurm: $(READY) ## The slurm provider on real Slurm, sshd and Apptainer. It needs root on Debian.
-	$(BIN)/pytest -n 3 tests/slurm -m slurm $(ARGS)
+	$(call pytest_in,tests/slurm) -n 3 --dist=loadgroup $(ARGS)
+
+test-kind: $(READY) ## The kind targets and the chart, on real kind. It needs root on Debian.
+	$(call pytest_in,tests/kind) $(ARGS)
 
 # Without the development tools: structlog would import their `rich`, which users do not have.
 bench: ## The figures of docs/performance.md. See ARGS=--help.
@@ -68,19 +76,25 @@ pins: ## Move every pinned version to the newest that pyproject.toml allows.
 kind-up:
 	@$(call need,kind docker kubectl)
 	@mkdir -p $(dir $(KIND_KUBECONFIG))
-	kind get clusters | grep -qxF $(KIND_CLUSTER) || kind create cluster $(KIND) --wait=2m
+	kind get clusters | grep -qxF $(KIND_CLUSTER) || kind create cluster $(KIND) $(KIND_CREATE) --wait=2m
 	kind export kubeconfig $(KIND)
 	@echo "To use the cluster: export KUBECONFIG=$(abspath $(KIND_KUBECONFIG))"
 
-kind-run: kind-up $(READY) ## The agent on this machine, as a node of a kind cluster.
-	$(BIN)/vknode run $(ON_KIND) --node-name=vknode-host --provider=mock \
-		--node-ip=$(KIND_GATEWAY) $(ARGS)
+# The defaults are variables, so that a flag in ARGS replaces them. A second --node-ip would add to
+# the first.
+kind-run: kind-up build/run/.installed ## The agent on this machine, as a node of a kind cluster.
+	VKNODE_NODE_NAME=vknode-host VKNODE_PROVIDER=mock VKNODE_NODE_IP=$(KIND_GATEWAY) \
+		build/run/bin/vknode run $(ON_KIND) $(ARGS)
 
-kind-deploy: kind-up ## The agent inside that cluster, from deploy/kind.
+kind-load: kind-up ## The image vknode:dev, on every node of that cluster.
 	docker build --tag=vknode:dev .
 	kind load docker-image --name=$(KIND_CLUSTER) vknode:dev
+
+# Earlier agents are deleted first. A rollout would count as finished while its old leader still had
+# the node, and logs and exec would then fail for a moment after this target had returned.
+kind-deploy: kind-load ## The agent inside that cluster, from deploy/kind.
+	kubectl $(ON_KIND) --namespace=vknode delete deployment/vknode --cascade=foreground --ignore-not-found
 	kubectl $(ON_KIND) apply --kustomize=deploy/kind
-	kubectl $(ON_KIND) --namespace=vknode rollout restart deployment/vknode
 	kubectl $(ON_KIND) --namespace=vknode rollout status deployment/vknode --timeout=3m
 	kubectl $(ON_KIND) wait node/vknode --for=condition=Ready --timeout=1m
 
@@ -91,8 +105,8 @@ kind-down: ## Delete that cluster.
 clean:
 	rm -rf $(VENV) build dist .*_cache .hypothesis
 
-# `make run` goes without the development tools. They take minutes to install, and one of them,
-# looptime, breaks pytest outside this project.
+# `make run` and `make kind-run` go without the development tools. They take minutes to install,
+# and one of them, looptime, breaks pytest outside this project.
 $(READY): EXTRAS = local,otel,dev
 build/run/.installed: EXTRAS = local
 $(READY) build/run/.installed: pyproject.toml constraints.txt

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import signal
 import socket
 import uuid
 from datetime import UTC, datetime, timedelta
@@ -11,18 +12,26 @@ import hypothesis
 import pytest
 import structlog
 
+# This comes before their first import, so that a failed assertion there shows its values.
+pytest.register_assert_rewrite("tests.shared", "tests.support")
+
 from tests.support.agents import AgentProcess, AgentThread
 from tests.support.api import Api
-from tests.support.dockerd import Dockerd
+from tests.support.cloud import Cloud
+from tests.support.host import checked_host
 from tests.support.kubelet import Kubelet
-from tests.support.podman import Podman
 from tests.support.proxy import Proxy
 from tests.support.space import Space
 from tests.support.virtual_time import VirtualTimeLoop
-from vknode import clock
+from vknode.dev.control_plane.ports import reserve_port
 from vknode.settings.sources import GO_SPELLINGS
+from vknode.system import clock
 
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
+
+# Under nohup, the programs that the tests start would otherwise ignore this signal too.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -124,7 +133,7 @@ def spawn_agent(agent_settings, tmp_path):
 @pytest.fixture
 def proxy(node_kubeconfig, tmp_path):
     """A faulty path to the API server, with a kubeconfig that takes it."""
-    with Proxy(node_kubeconfig, tmp_path / "proxied") as proxy:
+    with Proxy.for_kubeconfig(node_kubeconfig, tmp_path / "proxied") as proxy:
         yield proxy
 
 
@@ -171,24 +180,42 @@ def virtual_clock(monkeypatch):
     monkeypatch.setattr(clock, "now", lambda: epoch + timedelta(seconds=anyio.current_time()))
 
 
-@pytest.fixture(scope="session")
-def podman():
-    with Podman() as podman:
-        yield podman
-
-
-@pytest.fixture(scope="session")
-def dockerd():
-    with Dockerd() as dockerd:
-        yield dockerd
-
-
-@pytest.fixture(params=["podman", "dockerd"])
-def engine(request):
-    return request.getfixturevalue(request.param)
-
-
 @pytest.fixture
 def kubelet(control_plane):
     """Makes an administrator's client of a kubelet port."""
     return lambda port: Kubelet(port, control_plane.kubeconfig)
+
+
+@pytest.fixture
+def manage(control_plane, name, start_agent):
+    """Starts an agent that manages the Nodes with the label `pool=NAME`."""
+    settings = {"kubeconfig": control_plane.kubeconfig, "manage_nodes": f"pool={name}"}
+    return lambda **more: start_agent(**settings, **more)
+
+
+@pytest.fixture
+def cloud():
+    cloud = Cloud()
+    yield cloud
+    assert cloud.overlaps == [], "calls for one run overlapped"
+
+
+@pytest.fixture
+def process(request):
+    """Its pods have no sandbox, so that they can share files with the test."""
+    yield from checked_host(request, isolation="none")
+
+
+@pytest.fixture
+def sandboxed(request):
+    yield from checked_host(request)
+
+
+@pytest.fixture
+def port():
+    return reserve_port()
+
+
+@pytest.fixture
+def is_root():
+    return os.geteuid() == 0

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from vknode.concurrency.broadcast import Broadcast
 from vknode.contract.access import LogChunk, LogOptions, Stats, Streams, Usage
 from vknode.contract.context import Context
-from vknode.contract.images import image_repository
 from vknode.contract.node import NodeCondition, NodeDescription
 from vknode.contract.pod import Container, File, Mount, Pod, PullCredential, Volume
 from vknode.contract.provider import Provider
 from vknode.contract.run import Run
+from vknode.contract.runtime import ContainerRuntime
 from vknode.contract.state import (
     Ended,
     Gone,
@@ -22,9 +22,9 @@ from vknode.contract.state import (
     Waiting,
 )
 from vknode.errors import ConfigError, FatalError
-from vknode.label_selector import LabelSelector
-from vknode.runtime.base import ContainerRuntime
-from vknode.values import parse_quantity
+from vknode.podspec.images import image_repository
+from vknode.podspec.label_selector import LabelSelector
+from vknode.podspec.values import parse_quantity
 
 if TYPE_CHECKING:
     from vknode.agent import serve

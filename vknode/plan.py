@@ -1,35 +1,60 @@
-"""From settings to what each part of the agent needs. All checking ends here, before a request."""
+"""Turning the settings into what each part of the agent needs, so that no part sees them all.
+
+All checking of the settings ends here, before any request. `agent.py` then carries the plan out.
+"""
 
 import hashlib
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from socket import gethostname, socket
+from typing import Literal
 
-from vknode.contract.pod import ClusterDNS
+from vknode.backend.capabilities import Capabilities
+from vknode.backend.client import ProviderClient
+from vknode.backend.loading import ProviderSpec, provider_spec
+from vknode.backend.runner import PodRunner, RunnerCallbacks
+from vknode.backend.whole_pods import WholePodRunner
+from vknode.containers.runner import ContainerRunner
 from vknode.contract.provider import BaseProvider
+from vknode.contract.runtime import ContainerRuntime
 from vknode.errors import ConfigError
-from vknode.kube.cluster import Cluster
+from vknode.kube.cluster import Cluster, is_node_identity
 from vknode.kube.kubeconfig import Target, find_target
+from vknode.kubelet_api.csr import default_signer
 from vknode.kubelet_api.server import ServerOptions, bind
 from vknode.kubelet_api.tls import TlsOptions
-from vknode.label_selector import LabelSelector
 from vknode.node.controller import NodeTiming
 from vknode.node.desired import NodeOptions
 from vknode.node.election import ElectionTiming, LeaderLease
+from vknode.node.instance import exclusive_instance
 from vknode.node.lease import LeaseTiming
 from vknode.node.managed import NodeSelector
 from vknode.pods.controller import PodOptions
-from vknode.provider_client import ProviderSpec
-from vknode.providers.loading import provider_spec
+from vknode.pods.taints import TaintRules
+from vknode.podspec.label_selector import LabelSelector
+from vknode.podspec.names import ClusterDNS
+from vknode.services.controller import ServiceOptions
+from vknode.services.relay import Dial
 from vknode.settings.model import Settings
+
+_RESTART_ALL_FEATURE = "RestartAllContainersOnContainerExits"
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan is a checked configuration, from which the options of each part are derived."""
+
     settings: Settings
     target: Target
     provider: ProviderSpec
+    own_cluster: bool = False
+    """If True, the cluster is that of `vknode dev`, on this host and with no real node."""
+    router: Dial | None = None
+    """This is how connections get to Services and pods in such a cluster."""
+    looks_real: bool = False
+    """If True, the nodes go without the labels by which charts avoid virtual ones."""
 
     @property
     def timing(self) -> NodeTiming:
@@ -46,7 +71,7 @@ class Plan:
 
     @property
     def node_selector(self) -> NodeSelector | None:
-        """Set if the agent manages Nodes that others create."""
+        """Return which Nodes the agent manages, or None if it creates its own."""
         if self.provider.node_names:
             return None
         labels = LabelSelector(self.settings.manage_nodes or "")
@@ -61,12 +86,31 @@ class Plan:
 
     @property
     def instance(self) -> str:
-        """The same for agents that take over from each other with no wait. It is stored."""
-        if lease := self.leader_lease:
+        """Return the stored name that agents share if they take over from each other at once."""
+        lease = self.leader_lease
+        if lease:
             parts = ["election", lease.namespace, lease.name]
         else:
             parts = ["host", gethostname(), str(self.provider.state_dir.resolve())]
-        return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()[:16]
+        return _digest(parts)
+
+    def claim_instance(self) -> AbstractContextManager[str]:
+        """Hold `instance`, or another name if an agent that is alive on this host has that."""
+        if self.leader_lease:  # the election keeps its agents apart
+            return nullcontext(self.instance)
+        return exclusive_instance(self.instance, self.provider.state_dir)
+
+    @property
+    def roster(self) -> str | None:
+        """Return the stored name of the Lease that lists the nodes of agents like this one."""
+        settings = self.settings
+        if self.node_selector:
+            which = [settings.manage_nodes or "", *(settings.manage_nodes_annotation or ())]
+        elif len(self.provider.node_names) > 1:
+            which = [settings.node_name, str(settings.fleet_replica)]
+        else:
+            return None
+        return f"vknode-roster-{_digest([self.provider.name, *which])}"
 
     @property
     def election_timing(self) -> ElectionTiming:
@@ -86,17 +130,33 @@ class Plan:
         )
 
     def bind(self, cluster: Cluster) -> AbstractContextManager[tuple[list[socket], int]]:
-        hosts = self.settings.kubelet_address or cluster.our_addresses
-        return bind([str(host) for host in hosts], self.settings.kubelet_port)
+        """Hold the sockets of the kubelet API, and give them with their port."""
+        return bind(self._listening_addresses(cluster), self.settings.kubelet_port)
 
-    def server_options(self, cluster: Cluster) -> ServerOptions:
-        idle_timeout = self.settings.stream_idle_timeout
-        return ServerOptions(
-            tls=self.tls, addresses=cluster.our_addresses, idle_timeout=idle_timeout
+    def service_options(self, cluster: Cluster) -> ServiceOptions:
+        return ServiceOptions(
+            addresses=cluster.our_addresses,
+            listen=partial(bind, self._listening_addresses(cluster), 0),
+            api_server=(self.target.host, self.target.port),
+            in_cluster=self.target.is_in_cluster,
+            cluster_domain=self.settings.cluster_domain,
+            router=self.router,
         )
 
-    def node_options(self, cluster: Cluster, port: int) -> NodeOptions:
+    def server_options(self, cluster: Cluster) -> ServerOptions:
+        return ServerOptions(
+            tls=self.tls,
+            signer=self.settings.certificate_signer or default_signer(cluster.vendor),
+            addresses=cluster.our_addresses,
+            idle_timeout=self.settings.stream_idle_timeout,
+        )
+
+    def node_options(
+        self, cluster: Cluster, port: int, capabilities: Capabilities | None = None
+    ) -> NodeOptions:
         settings = self.settings
+        managing = not self.provider.node_names
+        restarts_all = capabilities and capabilities.restarts_all_containers
         return NodeOptions(
             provider=self.provider.name,
             server_version=cluster.version,
@@ -108,29 +168,59 @@ class Plan:
             capacity=settings.capacity,
             os=settings.os,
             provider_id=settings.provider_id,
-            adopt=settings.adopt_node,
+            adopt=settings.adopt_node or (managing and self.own_cluster),
             shares_port=len(self.provider.node_names) != 1,
-            groups={name: group for group in settings.node_groups for name in group.node_names},
-            as_written=not self.provider.node_names,
+            groups=settings.groups_by_node,
+            as_written=managing,
+            chosen_address_type=settings.node_address_type,
+            may_set_role=not is_node_identity(cluster.user),
+            looks_real=self.looks_real,
+            declared_features=[_RESTART_ALL_FEATURE] if restarts_all else [],
+            given_addresses=self._given_addresses,
+            deleted_on_exit=settings.delete_node_on_exit,
         )
+
+    @property
+    def _given_addresses(self) -> Literal["replaced", "first", "last"]:
+        if self.provider.node_names or not self.provider.cls.simulates:
+            return "replaced"
+        return "first" if self.router else "last"
 
     def pod_options(self, node: NodeOptions) -> PodOptions:
         return PodOptions(
             workers=self.settings.pod_sync_workers,
             resync_period=self.settings.full_resync_period,
             host_addresses=node.addresses,
-            taint_keys=frozenset(taint.key for taint in node.taints),
+            taints=TaintRules(
+                own_keys=frozenset(taint.key for taint in node.taints),
+                beside_real_nodes=not self.own_cluster,
+            ),
             cluster_dns=ClusterDNS(self.settings.cluster_dns, self.settings.cluster_domain),
             api_server=self.settings.pod_api_server,
+            roster=self.roster,
         )
 
     def current_target(self) -> Target:
         """Read our context from the kubeconfig again, even if current-context has changed."""
         return find_target(self.settings.kubeconfig, self.target.context)
 
+    def _listening_addresses(self, cluster: Cluster) -> list[str]:
+        return [str(host) for host in self.settings.kubelet_address or cluster.our_addresses]
+
+
+def make_runner(client: ProviderClient, callbacks: RunnerCallbacks) -> PodRunner:
+    """Choose the runner for a provider. Nothing above the runner asks which kind it is."""
+    if isinstance(client.provider, ContainerRuntime):
+        return ContainerRunner(client.provider, client, callbacks)
+    return WholePodRunner(client)
+
+
+def _digest(parts: list[str]) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()[:16]
+
 
 def make_plan(provider: type[BaseProvider] | None, settings: Settings) -> Plan:
-    """Raises ConfigError."""
+    """Check the settings and find the provider and the cluster, or raise ConfigError."""
     target = find_target(settings.kubeconfig, settings.context)
     if not (provider or settings.provider or target.on_loopback):
         raise ConfigError(

@@ -15,15 +15,16 @@ concurrency:
 jobs:
   checks:
     runs-on: ubuntu-24.04
-    timeout-minutes: 35
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-          fetch-depth: 0 # the upgrade tests run the first release
+          fetch-depth: 0 # the upgrade tests run earlier releases
       - run: sudo .ci/run
 
-  # The runner's image has docker, kind and kubectl.
+  # .ci/run includes `make test-kind`, whose images are stand-ins. This job has kind's own node
+  # image, kindnet and the Dockerfile's base. The runner's image has docker, kind and kubectl.
   kind:
     runs-on: ubuntu-24.04
     timeout-minutes: 15
@@ -33,11 +34,27 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - run: make kind-deploy
+      - name: Deploy to a cluster with a worker
+        run: |
+          cat > "$RUNNER_TEMP/kind.yaml" << EOF
+          apiVersion: kind.x-k8s.io/v1alpha4
+          kind: Cluster
+          nodes: [{role: control-plane}, {role: worker}]
+          EOF
+          make kind-deploy KIND_CONFIG="$RUNNER_TEMP/kind.yaml"
       - name: Run a pod on the virtual node
         run: |
-          kubectl run hello --image=example.invalid/hello --overrides='{"spec": {"nodeName": "vknode"}}'
+          kubectl run hello --image=example.invalid/hello --overrides='{"spec": {
+            "nodeName": "vknode",
+            "tolerations": [{"key": "virtual-kubelet.io/provider", "operator": "Exists"}]}}'
           kubectl wait pod/hello --for=condition=Ready --timeout=1m
+          kubectl logs hello
+      - name: Restart kindnet and kube-proxy beside the virtual node
+        run: |
+          for name in kindnet kube-proxy; do
+            kubectl --namespace=kube-system rollout restart "daemonset/$name"
+            kubectl --namespace=kube-system rollout status "daemonset/$name" --timeout=2m
+          done
       - name: Replace both agents, and let the new leader finish a deletion
         run: |
           kubectl --namespace=vknode delete pods --all

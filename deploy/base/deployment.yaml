@@ -27,7 +27,9 @@ spec:
               - matchExpressions:
                   - key: type
                     operator: NotIn
-                    values: [virtual-kubelet]
+                    values: [virtual-kubelet, kwok]
+                  - key: vknode/virtual
+                    operator: DoesNotExist
         # The standby should outlive the leader's machine.
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:

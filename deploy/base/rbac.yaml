@@ -41,6 +41,17 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [get]
+  # Read the certificates that a pod's clusterTrustBundle volumes ask for.
+  - apiGroups: [certificates.k8s.io]
+    resources: [clustertrustbundles]
+    verbs: [get, list]
+  # For the strict mock, see whether a pod's inline CSI volumes and its devices could be had.
+  - apiGroups: [storage.k8s.io]
+    resources: [csidrivers]
+    verbs: [get]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
   # Learn who calls the kubelet port with a token.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
@@ -49,7 +60,7 @@ rules:
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
     verbs: [create]
-  # With --rotate-server-certificates, ask for that port's certificate. Someone else must approve.
+  # With --rotate-server-certificates, ask for that port's certificate. Approval is not included.
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests]
     verbs: [create, get]

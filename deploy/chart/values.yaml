@@ -30,10 +30,21 @@ mode: election
 # Not used in the mode `single`.
 replicas: 2
 
+# Have the cluster sign the certificate of the kubelet port. kubectl logs and exec need that wherever
+# the API server verifies kubelets, as on EKS, k3s and OpenShift. It lets the agent approve requests
+# for serving certificates: read docs/security.md first.
+signedCertificate: false
+
 rbac:
   # Let the agent read Secrets and create ServiceAccount tokens, for pods that use them.
   # This comes close to cluster-admin: read docs/security.md first.
   secrets: false
+  # Let the agent patch pods, so that running jobs outlast its outages. The providers slurm and
+  # cluster get this anyway: set it for one of your own that has `survives_outage`.
+  patchPods: false
+  # Let the agent write EndpointSlices, so that Services reach pods with a network of their own.
+  # `network: pod` in providerConfig implies this. Read docs/security.md first.
+  podNetwork: false
 serviceAccount:
   annotations: {}
 
@@ -41,9 +52,14 @@ serviceAccount:
 resources: {}
 # Variables of the agent, as in a container's spec: OTEL_EXPORTER_OTLP_ENDPOINT, for example.
 env: []
-# More volumes, such as an SSH key. The agent's group, 65532, can read them.
+# More volumes, such as an SSH key. The pod's fsGroup can read them.
 extraVolumes: []
 extraVolumeMounts: []
+
+# Each key replaces ours of the same name, and null removes it. Ours meet the restricted Pod Security
+# profile. The pod's has `fsGroup: 65532`, except on OpenShift, which chooses a group itself.
+podSecurityContext: {}
+securityContext: {}
 
 podAnnotations: {}
 nodeSelector: {}

@@ -22,6 +22,11 @@ patches:
       - op: add
         path: /spec/template/spec/containers/0/env/-
         value: {name: VKNODE_NODE_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+      - op: add
+        path: /spec/template/spec/containers/0/env/-
+        value:
+          name: VKNODE_FLEET_REPLICA
+          valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
       - op: replace
         path: /spec/template/spec/containers/0/resources
         value: {requests: {cpu: 500m, memory: 512Mi}, limits: {memory: 1Gi}}

@@ -4,7 +4,11 @@ kind: Kustomization
 resources:
   - ../base
 components:
+  - ../components/patch-pods
+  - ../components/peer-names
   - ../components/secrets
+  # Add this one too if pods use `network: pod`.
+  # - ../components/pod-network
 images:
   - name: vknode
     newName: registry.example/vknode

@@ -19,7 +19,6 @@ JOB = 'echo $$ > group; ("$@"; echo $? > new; mv new code) &'
 class Jobs(Provider):
     Config = Guards
     poll_interval = 1
-    repeats_stop = False
 
     def refusal(self, manifest):
         if [bool(spec.get("command")) for spec in manifest["spec"]["containers"]] != [True]:

@@ -7,15 +7,25 @@ import sys
 from collections import defaultdict
 from functools import partial
 
-from tests.benchmarks import containers, scale, slurm, workloads
-from tests.benchmarks.arena import kind_of
+from tests.benchmarks import (
+    containers,
+    growth,
+    relay,
+    sandbox,
+    scale,
+    slurm,
+    start,
+    work,
+    workloads,
+)
+from tests.benchmarks.arena import LAST_RELEASE, kind_of
 
 
 def main():
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("--only", action="append", metavar="WORKLOAD", help="repeatable; else all")
     parser.add_argument("--rounds", type=int, default=3, help="of each comparison")
-    parser.add_argument("--scale-pods", type=int, default=10_000, help="on the 5,000 nodes")
+    parser.add_argument("--scale-nodes", type=int, default=5000, help="each with two pods")
     parser.add_argument(
         "--peer",
         action="append",
@@ -25,14 +35,21 @@ def main():
     given = parser.parse_args()
     known = {  # each with those that vknode is compared to
         "slurm_jobs": (slurm.slurm_jobs, ["floor"]),  # first, to notice a missing Slurm at once
+        "slurm_forward": (slurm.slurm_forward, [LAST_RELEASE]),
+        "slurm_relay": (relay.slurm_relay, [relay.SSH]),
         "containers": (containers.containers, ["kubelet", "floor"]),
+        "calls": (work.calls, [LAST_RELEASE]),
         "fleet": (workloads.fleet, [*given.peer, "floor"]),
         "pods": (workloads.pods, [*given.peer, "floor"]),
+        "start": (start.start, [*start.kwokctls(given.peer), start.KIND]),
+        "growth": (growth.growth, []),
+        "logs": (growth.logs, []),
         "processes": (workloads.processes, []),
+        "sandbox": (sandbox.sandbox, []),
         "slurm_queue": (slurm.slurm_queue, []),
         "flood": (workloads.flood, []),
         "churn": (workloads.churn, []),
-        "scale": (partial(scale.scale, pods=given.scale_pods), []),
+        "scale": (partial(scale.scale, most_nodes=given.scale_nodes), []),
     }
     if unknown := set(given.only or ()) - known.keys():
         parser.error(f"no workload {', '.join(unknown)}: choose from {', '.join(known)}")

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import pstats
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -15,13 +17,17 @@ from pathlib import Path
 import psutil
 
 from tests.benchmarks.load import Load
-from tests.benchmarks.wire import session
-from tests.deploy.cluster import DEPLOY
 from tests.support.agents import ROOT, VKNODE, metric
 from tests.support.api import audit_log, edited, seconds
-from vknode.local.ports import reserve_port
+from tests.support.deploy.cluster import DEPLOY
+from tests.support.releases import SECOND, code_of
+from tests.support.wire import session
+from vknode.dev.control_plane.ports import reserve_port
 from vknode.testing import ControlPlane
 
+LAST_RELEASE = "0.2.0"
+"""The contestant that runs that release's code."""
+PROFILES = ROOT / "build" / "profiles"
 _WRITES = ("create", "update", "patch", "delete")
 
 
@@ -42,8 +48,8 @@ def has_fleets(contestant):
 
 
 @asynccontextmanager
-async def arena(contestant, nodes, *, as_account=False, flags=()):
-    """Entered when every node is Ready and has its lease."""
+async def arena(contestant, nodes, *, as_account=False, flags=(), counted=False):
+    """Entered when every node is Ready and has its lease. A `counted` one has a `profile`."""
     with _ControlPlane() as plane:
         kubeconfig = plane.kubeconfig_for("contestant", groups=["system:masters"])
         if as_account:
@@ -54,6 +60,8 @@ async def arena(contestant, nodes, *, as_account=False, flags=()):
         async with session(plane.kubeconfig) as client:
             load = Load(client, [f"bench-{number}" for number in range(nodes)])
             ring = Arena(plane, load, contestant, nodes, kubeconfig, flags)
+            if counted:
+                ring.count_calls()
             try:
                 await ring.join()
                 yield ring
@@ -64,12 +72,31 @@ async def arena(contestant, nodes, *, as_account=False, flags=()):
 
 
 class Arena:
-    def __init__(self, plane, load, contestant, nodes, kubeconfig, flags):
-        self.load, self.log = load, kubeconfig.with_name("log")
+    def __init__(self, plane, load, contestant, nodes, kubeconfig, flags, name="bench"):
+        self.load, self.log = load, kubeconfig.with_name(f"{name}.log")
+        self._name, self._kubeconfig = name, kubeconfig
         self._plane, self._contestant, self._metrics_port = plane, contestant, reserve_port()
         self._env = os.environ | {"KUBECONFIG": str(kubeconfig), "HOME": str(self.log.parent)}
         self._command = [*self._command_for(nodes, kubeconfig), *flags]
-        self._process = self.time_to_join = None
+        self.process = self.time_to_join = None
+
+    def count_calls(self):
+        script = Path(__file__).with_name("counted.py")
+        self._command[:1] = [sys.executable, "-P", script, self.log.with_suffix(".pstats")]
+
+    async def profile(self, keep_as=None):
+        """Return the profile of the calls since the last one, and keep it if it gets a name."""
+        path = self.log.with_suffix(".pstats")
+        path.unlink(missing_ok=True)
+        self.process.send_signal(signal.SIGUSR1)
+        async with asyncio.timeout(30):
+            while not path.exists():  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+        profile = pstats.Stats(str(path))
+        if keep_as:
+            PROFILES.mkdir(parents=True, exist_ok=True)
+            profile.dump_stats(PROFILES / f"{self._contestant}-{keep_as}.pstats")
+        return profile
 
     async def join(self):
         """KWOK creates no Nodes, so it starts first, and is timed from the first one created."""
@@ -80,13 +107,24 @@ class Arena:
             begin = self.load.create_nodes
         self.time_to_join = await self.load.time_to_join(begin)
 
+    @asynccontextmanager
+    async def rival(self, name, flags):
+        """Another agent, with one node, on the same control plane."""
+        load = self.load.on([f"{name}-0"], name)
+        ring = Arena(self._plane, load, self._contestant, 1, self._kubeconfig, flags, name)
+        try:
+            await ring.join()
+            yield ring
+        finally:
+            ring.stop()
+
     async def start(self):
-        self._process = _spawn(self._command, self.log, self._env)
+        self.process = _spawn(self._command, self.log, self._env)
 
     def stop(self):
-        if self._process:
-            self._process.terminate()
-            self._process.wait(10)
+        if self.process:
+            self.process.terminate()
+            self.process.wait(60)
 
     def writes(self, since=0):
         """The time, resource and object's name of each write of the contestant that succeeded."""
@@ -110,8 +148,18 @@ class Arena:
             b - a for times in renewals.values() for a, b in pairwise([*times, now]) if b > since
         )
 
+    def kubectl(self, *arguments):
+        """Returns the words of a kubectl command, for the administrator."""
+        plane = self._plane
+        return [plane.bin_dir / "kubectl", f"--kubeconfig={plane.kubeconfig}", *arguments]
+
     def cpu(self):
-        return sum(self._process.cpu_times()[:2])
+        return sum(self.process.cpu_times()[:2])
+
+    def cpu_of_control_plane(self):
+        children = psutil.Process().children()
+        components = [child for child in children if child.name().startswith(("etcd", "kube-"))]
+        return sum(sum(component.cpu_times()[:2]) for component in components)
 
     async def cpu_at_rest(self, duration=30):
         """As a share of one core, once every node has fallen into step."""
@@ -121,7 +169,7 @@ class Arena:
         return (self.cpu() - before) / duration
 
     def mebibytes(self):
-        return self._process.memory_info().rss / 2**20
+        return self.process.memory_info().rss / 2**20
 
     def metric(self, name):
         return metric(self._metrics_port, name)
@@ -129,8 +177,10 @@ class Arena:
     def _command_for(self, nodes, kubeconfig):
         if self._contestant == "floor":
             return [sys.executable, "-m", "tests.benchmarks.floor", kubeconfig, str(nodes)]
-        if self._contestant == "vknode":
-            flags = ["--node-name=bench", f"--nodes={nodes}", "--disable-taint"]
+        if self._contestant == LAST_RELEASE:
+            self._env |= code_of(SECOND)
+        if self._contestant in ("vknode", LAST_RELEASE):
+            flags = [f"--node-name={self._name}", f"--nodes={nodes}", "--disable-taint"]
             flags += [f"--kubelet-port={reserve_port()}"]
             flags += [f"--metrics-addr=127.0.0.1:{self._metrics_port}"]
             return [VKNODE, f"--kubeconfig={kubeconfig}", *flags]

@@ -14,11 +14,11 @@ from pathlib import Path
 import aiohttp
 
 from tests.benchmarks.load import Load, running
-from tests.benchmarks.wire import session
 from tests.kubelet.lab import images, layout, programs
 from tests.kubelet.lab.cluster import Cluster
 from tests.kubelet.lab.nodes import NODES
 from tests.kubelet.lab.supervisor import exclusive, supervised
+from tests.support.wire import session
 
 _FIGURES = "figures.json"
 _PODS = 50

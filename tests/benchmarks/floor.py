@@ -10,8 +10,8 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tests.benchmarks.wire import WIDTH, for_all, send, session, watch
 from tests.support.api import LEASES
+from tests.support.wire import WIDTH, for_all, send, session, watch
 
 INTERVAL = 10
 

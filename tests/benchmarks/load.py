@@ -5,10 +5,11 @@ import statistics
 import time
 
 from tests.benchmarks.floor import bare_node
-from tests.benchmarks.wire import for_all, send, watch
 from tests.support.api import LEASES, condition
+from tests.support.wire import for_all, send, watch
 
 NODES, PODS = "/api/v1/nodes", "/api/v1/namespaces/default/pods"
+SERVICES = "/api/v1/namespaces/default/services"
 BURST_TIMEOUT = 90
 """How long a burst may take, per 2,000 pods."""
 PLAIN = {"containers": [{"name": "main", "image": "example.invalid/app:1"}]}
@@ -19,12 +20,24 @@ def is_ready(obj):
 
 
 class Load:
-    def __init__(self, client, nodes):
+    def __init__(self, client, nodes, prefix="pod"):
         """`nodes` are the names, over which pods are spread."""
         self._client, self._nodes, self._serial = client, nodes, 0
+        self._prefix = prefix
+
+    def on(self, nodes, prefix):
+        """A load for other nodes, whose pods have names of their own."""
+        return Load(self._client, nodes, prefix)
 
     async def create_nodes(self):
         await for_all(self._nodes, lambda name: send(self._client, "POST", NODES, bare_node(name)))
+
+    async def create_services(self, count):
+        def create(number):
+            service = {"metadata": {"name": f"s-{number}"}, "spec": {"ports": [{"port": 80}]}}
+            return send(self._client, "POST", SERVICES, service)
+
+        await for_all(range(count), create)
 
     async def time_to_join(self, begin):
         """From the call of `begin` until every node has been seen Ready, and with a lease."""
@@ -117,7 +130,7 @@ class Load:
 
     async def _create_pod(self, number, spec):
         spec = spec | {"nodeName": self._nodes[number % len(self._nodes)]}
-        pod = {"metadata": {"name": f"pod-{number}"}, "spec": spec}
+        pod = {"metadata": {"name": f"{self._prefix}-{number}"}, "spec": spec}
         await send(self._client, "POST", PODS, pod)
 
 

@@ -7,13 +7,11 @@ from collections import Counter
 
 from tests.benchmarks.arena import arena
 
-NODES = 5000
 
-
-async def scale(contestant, pods):
+async def scale(contestant, most_nodes):
     figures = {}
-    for share in (10, 1):
-        nodes, count = NODES // share, pods // share
+    for nodes in (most_nodes // 10, most_nodes):
+        count = 2 * nodes
         for name, value in (await _run(contestant, nodes, count)).items():
             figures[f"{nodes} nodes, {count} pods: {name}"] = value
     return figures
@@ -24,13 +22,14 @@ async def _run(contestant, nodes, count):
         figures = {"to Ready with leases, s": ring.time_to_join, "CPU to join, s": ring.cpu()}
         resting = await ring.cpu_at_rest()
         figures |= {"CPU at rest, %": 100 * resting, "memory with the nodes, MiB": ring.mebibytes()}
-        cpu, began = ring.cpu(), time.monotonic()
+        figures["longest gap between renewals so far, s"] = ring.longest_gap(0)
+        cpu, began, since = ring.cpu(), time.monotonic(), time.time()
         _, ready = await ring.load.run_pods(count)
         took = time.monotonic() - began
         figures |= {"pods that are Ready": len(ready), "until then, s": took}
         figures["CPU for them, less that at rest, s"] = ring.cpu() - cpu - resting * took
         figures["memory with the pods, MiB"] = ring.mebibytes()
-        figures["longest gap between renewals, s"] = ring.longest_gap(0)
+        figures["longest gap under the pods, s"] = ring.longest_gap(since)
         await asyncio.sleep(15)  # for the last Events
         print(figures, file=sys.stderr, flush=True)  # in case the restart fails
         return figures | await _restart(ring)

@@ -2,11 +2,14 @@
 
 import asyncio
 import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 
 from tests.benchmarks.arena import arena, has_fleets
 from tests.benchmarks.load import running
+from tests.benchmarks.sandbox import process_flags
 
 _SETTLE = 5  # for the writes that follow a burst, such as Events
 _PROCESSES = 50
@@ -20,8 +23,10 @@ async def fleet(contestant):
         figures = {"1000 nodes to Ready with leases, s": ring.time_to_join}
         figures["CPU at rest, % of a core"] = 100 * await ring.cpu_at_rest()
         figures["memory with the nodes, MiB"] = ring.mebibytes()
-        before = ring.cpu()
+        before, plane_before = ring.cpu(), ring.cpu_of_control_plane()
         figures["2000 pods on them to Ready, s"] = await ring.load.burst(2000)
+        plane_spent = ring.cpu_of_control_plane() - plane_before
+        figures["the control plane's CPU until then, ms per pod"] = 1000 * plane_spent / 2000
         await asyncio.sleep(_SETTLE)
         figures["CPU per pod, ms"] = 1000 * (ring.cpu() - before) / 2000
         return figures | {"memory with the pods, MiB": ring.mebibytes()}
@@ -39,7 +44,12 @@ async def pods(contestant):
 
 async def processes(contestant):
     """Real processes. The memory is that of the agent and its shims, each page counted once."""
-    flags = ["--provider=process", f"--capacity=pods={2 * _PROCESSES}"]
+    with TemporaryDirectory() as directory:
+        flags = [*process_flags(Path(directory), "sandbox"), f"--capacity=pods={2 * _PROCESSES}"]
+        return await _processes(contestant, flags)
+
+
+async def _processes(contestant, flags):
     async with arena(contestant, 1, flags=flags) as ring:
         before = ring.mebibytes()
         try:
@@ -56,7 +66,7 @@ async def processes(contestant):
 def _shims():
     """The agent's copy of the package is the installed one, so its path is not ours."""
     found = psutil.process_iter(["cmdline"])
-    shims = [p for p in found if "providers/process/shim.py" in " ".join(p.info["cmdline"] or ())]
+    shims = [p for p in found if "host/shim/main.py" in " ".join(p.info["cmdline"] or ())]
     assert len(shims) >= _PROCESSES
     return shims
 

@@ -5,14 +5,13 @@ from random import Random
 
 import pytest
 
-from tests.faults.gateway import Gateway
 from tests.faults.seeds import SEEDS
 from tests.faults.world import World
+from tests.support.gateway import Gateway
 from tests.support.waiting import until
 from vknode.testing import ControlPlane
 
 
-@pytest.mark.faults
 @pytest.mark.parametrize("seed", SEEDS, ids="seed-{}".format)
 def test_the_nodes_and_their_pods_converge_after_any_faults(seed, tmp_path):
     random = Random(seed)
@@ -31,9 +30,11 @@ def test_the_nodes_and_their_pods_converge_after_any_faults(seed, tmp_path):
                         stack.enter_context(faults[name]())
                     world.churn(20)
                 world.settle()
+                world.wake_the_paused()
             world.space.clear()
             world.settle()
             until(lambda: world.tasks() <= at_rest, "the agent's tasks to be as few as before")
         finally:
-            world.agents[-1].kill()
+            for agent in world.agents:
+                agent.kill()
             print(world.agents[-1].output[-5000:])

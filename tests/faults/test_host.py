@@ -12,12 +12,9 @@ import psutil
 import pytest
 
 from tests.faults.seeds import SEEDS
-from tests.real.conftest import process  # noqa: F401
 from tests.support.disks import filled, small_disk
 from tests.support.space import status_of, terminated, waiting
 from tests.support.waiting import until
-
-pytestmark = pytest.mark.faults
 
 PODS = int(os.environ.get("PODS", 50))
 
@@ -80,7 +77,6 @@ class Churn:
 
     @contextmanager
     def _agent_killed(self):
-        self.harmless = False  # a Never pod fails if its start was recorded and then never made
         self.host.agent.kill()
         yield
         self.host.start()
@@ -109,7 +105,7 @@ def disk(tmp_path):
 
 
 @pytest.mark.parametrize("seed", SEEDS, ids="seed-{}".format)
-def test_processes_converge_after_the_faults_of_a_host(seed, disk, process):  # noqa: F811
+def test_processes_converge_after_the_faults_of_a_host(seed, disk, process):
     random = Random(seed)
     process.start({"full_resync_period": "2s"})
     churn = Churn(process, random)
@@ -124,7 +120,7 @@ def test_processes_converge_after_the_faults_of_a_host(seed, disk, process):  # 
         churn.clear()
 
 
-def test_short_pods_with_probes_leave_nothing_behind(process):  # noqa: F811
+def test_short_pods_with_probes_leave_nothing_behind(process):
     """PODS=1000 runs more of them."""
     agent, space = psutil.Process(process.start().pid), process.space
     probe = {"exec": {"command": ["true"]}, "periodSeconds": 1}

@@ -1,10 +1,11 @@
 """A fleet under pod churn, the faults that can hit it, and what must be true afterwards."""
 
 import json
+import signal
 import subprocess
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from tests.support.agents import AgentProcess, metric
 from tests.support.api import Api, condition, edited, seconds
@@ -26,6 +27,7 @@ class World:
             "uid"
         ]
         self.once, self.ended, self.agents = set(), {}, []
+        self._paused_agents, self._ending = {}, []
         self._write("token", gateway.token)
         self._write("jobs/mode", "")
         self._write("batch.json", json.dumps({"directory": str(directory / "jobs")}))
@@ -36,9 +38,11 @@ class World:
         settings = {
             "kubeconfig": self.directory / "kubeconfig",
             "nodes": NODES,
-            "provider": "tests.faults.flaky:Flaky",
+            "provider": "tests.support.batch:FlakyBatch",
             "provider_config": self.directory / "batch.json",
             "kubelet_port": 0,
+            "lease_duration": "5s",
+            "drain_timeout": "5s",
             "metrics_addr": "127.0.0.1:0",
             **dict.fromkeys(("lease_renew_interval", "ping_interval", "full_resync_period"), "1s"),
         }
@@ -58,8 +62,7 @@ class World:
             elif random.random() < 0.5 or not jobs:
                 space.delete(name, grace=random.choice([None, None, 0]))
             else:
-                with suppress(KeyError):  # it has just been stopped
-                    self.scheduler.finish(random.choice(jobs), random.choice([0, 0, 1]))
+                self.scheduler.finish(random.choice(jobs), random.choice([0, 0, 1]))
             time.sleep(0.05)
 
     def pods(self):
@@ -119,10 +122,12 @@ class World:
         return {
             "API server restart": lambda: _once(self._restart_api_server),
             "etcd compaction": self._compacted,
-            "stalled connections": lambda: _once(self.gateway.stall),
-            "cut connections": lambda: _once(self.gateway.cut),
+            "stalled connections": lambda: _once(self.gateway.silence),
+            "cut connections": lambda: _once(self.gateway.reset),
             "expired credentials": self._expired,
             "kill -9": self._killed,
+            "a graceful restart": self._terminated,
+            "SIGSTOP": self._paused,
             "a forgetful provider": lambda: _once(self._forget),
             **{f"a {m} provider": lambda m=m: self._provider_fault(m) for m in ("slow", "failing")},
             **{str(t): lambda t=t: self._gateway_fault(t) for t in (429, 500, "lost answers")},
@@ -140,7 +145,7 @@ class World:
     @contextmanager
     def _compacted(self):
         """The watches fall behind, and what they have missed is then thrown away."""
-        self.gateway.stall()
+        self.gateway.silence()
         yield
         keys = self.plane.kubeconfig.with_name("etcd")
         tls = [f"--cacert={keys}.crt", f"--cert={keys}.crt", f"--key={keys}.key"]
@@ -163,7 +168,57 @@ class World:
     def _killed(self):
         self.agents[-1].kill()
         yield
+        self._make_sure_of_an_agent()
+
+    @contextmanager
+    def _terminated(self):
+        agent = self._live_agent()
+        if agent:
+            agent.terminate()
+        yield
+        if agent:
+            agent.wait(30)
+        self._make_sure_of_an_agent()
+
+    @contextmanager
+    def _paused(self):
+        """Another agent takes over. `wake_the_paused` ends this fault."""
+        agent = self._live_agent()
+        if not agent:
+            yield
+            return
+        agent.send_signal(signal.SIGSTOP)
+        self._paused_agents[agent] = self._instances()
         self.start_agent()
+        yield
+
+    def wake_the_paused(self):
+        """Call it when no other fault is going on. The agent must then leave, and do no harm."""
+        for agent, its_own in self._paused_agents.items():
+            until(lambda its_own=its_own: not its_own & self._instances(), "the handover")
+            agent.send_signal(signal.SIGCONT)
+            self.churn(10)
+            assert agent.wait(30) == 1, agent.output
+            assert "another agent took over" in agent.output
+            self.settle()
+        self._paused_agents.clear()
+
+    def _instances(self):
+        leases = (self.api.lease(f"vknode-{number}") for number in range(NODES))
+        return {lease["metadata"]["annotations"]["vknode/instance"] for lease in leases}
+
+    def _live_agent(self):
+        """None while another fault has it stopped."""
+        agent = self.agents[-1]
+        if agent.poll() is not None or agent in self._ending:
+            return None
+        self._ending.append(agent)
+        until(lambda: agent.logged("agent.starting"), "the agent to handle signals")
+        return agent
+
+    def _make_sure_of_an_agent(self):
+        if self.agents[-1].poll() is not None:
+            self.start_agent()
 
     @contextmanager
     def _provider_fault(self, mode):

@@ -30,7 +30,7 @@ _WARNED = {"pod/event.FieldsIgnored": "Warning"}
 
 DIFFERENCES = [
     Difference(
-        LOCAL,
+        (*LOCAL, "mock"),
         "A pod that asks for a device or extended resource that the node lacks waits as `Refused`.",
         "A kubelet runs it without the device, and the workload fails later or runs far slower.",
         {"admission-a_device_that_the_node_lacks": _REFUSED},
@@ -42,9 +42,9 @@ DIFFERENCES = [
         {"admission-an_unknown_runtime_handler_holds_the_pod": _REFUSED},
     ),
     Difference(
-        ALL,
+        ("process", "slurm"),
         "An in-place resize shows `PodResizePending` with the reason `Infeasible`.",
-        "Resizing is not implemented.",
+        "These providers cannot resize.",
         {
             "resources-a_container_is_resized_in_place": {
                 "note/cpu": "10m",
@@ -86,15 +86,12 @@ DIFFERENCES = [
     ),
     Difference(
         ("process",),
-        "Limits, host ports and `allowPrivilegeEscalation` cause the Warning `FieldsIgnored`.",
-        "A process of the host has no cgroup, network or security context of its own.",
+        "Host ports, and limits of CPU or of devices, cause the Warning `FieldsIgnored`.",
+        "A process of the host has no share of the CPU and no network of its own.",
         {
             "admission-an_extended_resource_is_counted": _WARNED,
             "environment-the_downward_api_rounds_resources_up": _WARNED,
             "resources-equal_requests_and_limits_are_guaranteed": _WARNED,
-            "security-privilege_escalation_can_be_forbidden": _WARNED,
-            "volumes-a_memory_empty_dir_is_as_large_as_the_pods_limit": _WARNED,
-            "volumes-the_downward_api_gives_files": _WARNED,
         },
     ),
 ]
@@ -112,11 +109,9 @@ NOT_ON_SLURM = {
         "security-a_containers_user_* security-supplemental_* security-non_root_holds_a_root_*"
         " security-privilege_* security-host_* probes-*_and_user lifecycle-any_user_*"
         " volumes-fs_group_* volumes-a_token_belongs_* volumes-a_token_is_open_*"
+        " storage-*_to_the_fs_group"
     ),
-    "Volumes are on the shared file system, with no tmpfs, claims or `recursiveReadOnly`.": (
-        "volumes-*_tmpfs* volumes-a_memory_* volumes-the_downward_api_gives_files"
-        " storage-*claim* storage-recursive_*"
-    ),
+    "A mount cannot be `recursiveReadOnly`.": "storage-recursive_*",
     "There are no ephemeral containers.": "kubectl-debug_* kubectl-an_ephemeral_*",
     "Apptainer sets no variable whose name is not an identifier, which causes `FieldsIgnored`.": (
         "environment-unusual_names_*"
@@ -131,7 +126,27 @@ NOT_ON_SLURM = {
 """Why a scenario that runs on `process` does not on `slurm`, with patterns of their ids."""
 
 
+ON_THE_MOCK = (
+    "admission-*_is_refused admission-*_request_counts admission-a_matching_* admission-a_host_*"
+    " admission-a_device_* admission-the_node_* admission-an_extended_* admission-a_restarted_*"
+    " deletion-a_clean_exit_* deletion-a_pod_that_never_* deletion-a_finished_pod_*"
+    " deletion-an_evicted_* deletion-a_name_can_* dns-a_full_name_too_long_*"
+    " environment-a_key_of_binary_* environment-a_missing_secret_* images-an_invalid_name_*"
+    " images-a_missing_pull_secret_* lifecycle-exit_zero_* lifecycle-a_running_pod_*"
+    " lifecycle-a_pod_with_an_ended_* lifecycle-the_scheduler_* lifecycle-init_containers_run_*"
+    " lifecycle-a_pod_is_pending_* lifecycle-a_sidecar_runs_* lifecycle-a_readiness_gate_*"
+    " mistakes-* newer-*_bundle_* probes-no_probe_runs_* probes-a_probe_of_an_unknown_*"
+    " resources-equal_*"
+    " resources-*resize* restarts-a_new_image_* security-an_unsafe_sysctl_*"
+    " storage-a_missing_claim_* volumes-a_missing_* volumes-an_empty_variable_*"
+    " workflows-the_host_port_of_*"
+)
+"""These are the patterns of the scenarios whose outcome does not depend on what a program does."""
+
+
 def applies(provider, scenario):
+    if provider == "mock":
+        return any(fnmatchcase(scenario.id, pattern) for pattern in ON_THE_MOCK.split())
     patterns = " ".join(NOT_ON_SLURM.values()).split() if provider == "slurm" else ()
     return provider in scenario.on and not any(fnmatchcase(scenario.id, p) for p in patterns)
 

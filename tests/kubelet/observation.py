@@ -12,6 +12,7 @@ _VKNODE_CONDITIONS = ("vknode/Run",)
 _IMAGE_FACTS = ("*.image", "*.imageID", "*/event.Pulling.*", "*/event.Pulled.*")
 _JOB_FACTS = ("*/event.Queued", "*/event.Submitted", "*/event.Killing.pod", "*.containerID")
 _LEFT_OUT = {
+    "mock": (*_IMAGE_FACTS, "*.log", "*/journal"),
     "process": _IMAGE_FACTS,
     "slurm": (*_IMAGE_FACTS, *_JOB_FACTS),
 }
@@ -22,7 +23,8 @@ _UID = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
 class Snapshot:
     """A pod at one moment, or {} if it is gone. Its logs are read when they are needed."""
 
-    def __init__(self, cluster, namespace, name, pod):
+    def __init__(self, cluster, namespace, name, pod, *, is_simulated=False):
+        self.is_simulated = is_simulated
         self._cluster, self._path = cluster, f"/api/v1/namespaces/{namespace}/pods/{name}"
         self._journal = layout.HOST_PATHS / namespace / "journal"
         self.pod, self.events = pod, cluster.events.of_pod(namespace, name)

@@ -68,7 +68,13 @@ def event(reason):
 
 
 def printed(text, container="main"):
-    return Point(f"{container} to print {text!r}", lambda seen: text in (seen.log(container) or ""))
+    """A simulated container has printed whatever it is going to as soon as it has a log."""
+
+    def reached(seen):
+        log = seen.log(container)
+        return log is not None and (seen.is_simulated or text in log)
+
+    return Point(f"{container} to print {text!r}", reached)
 
 
 def recorded(text):

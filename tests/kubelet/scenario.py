@@ -12,6 +12,8 @@ from tests.kubelet.points import succeeded
 ALL = ("docker", "process", "slurm")
 LOCAL = ("docker", "process")
 DOCKER = ("docker",)
+MOCK = ("mock",)
+"""The mock also gets the scenarios that `differences.py` lists, whatever they say here."""
 KUBELET_ONLY = ()
 OUTCOME = ("*/phase", "*/reason", "*.state", "*.log")
 

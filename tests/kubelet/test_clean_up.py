@@ -6,14 +6,11 @@ import tempfile
 from pathlib import Path
 
 import psutil
-import pytest
 
 from tests.kubelet.lab import layout, programs
 from tests.kubelet.lab.supervisor import cgroups, exclusive
 from tests.support.agents import ROOT
-from tests.support.waiting import until
-
-pytestmark = pytest.mark.kubelet
+from tests.support.waiting import has_ended, until
 
 STARTER = """
 import pathlib, sys
@@ -50,12 +47,6 @@ def test_a_lab_leaves_nothing_when_its_starter_is_killed(tmp_path):
             finally:
                 starter.kill()
 
-        def ended(process):
-            try:
-                return process.status() == psutil.STATUS_ZOMBIE
-            except psutil.NoSuchProcess:
-                return True
-
-        until(lambda: all(map(ended, processes)), "the lab's processes to end")
+        until(lambda: all(map(has_ended, processes)), "the lab's processes to end")
         assert directories() == before
         assert [path for path in (*cgroups(), stray) if path.exists()] == []

@@ -9,11 +9,9 @@ from tests.kubelet.observation import applicable, render
 from tests.kubelet.results import flaws
 from tests.kubelet.scenario import ALL, load_scenarios
 
-pytestmark = pytest.mark.kubelet
-
 CASES = [
     pytest.param(provider, scenario, id=f"{provider}-{scenario.id}")
-    for provider in ALL
+    for provider in (*ALL, "mock")
     for scenario in load_scenarios()
     if applies(provider, scenario)
 ]

@@ -21,9 +21,25 @@ _STEADY_FOR = 1.5
 _CATCH_UP = 10
 """How long after its stable point an observation may take to become what is expected."""
 _CLUSTER_KINDS = {
+    "ClusterTrustBundle": "/apis/certificates.k8s.io/v1beta1/clustertrustbundles",
     "PersistentVolume": "/api/v1/persistentvolumes",
     "RuntimeClass": "/apis/node.k8s.io/v1/runtimeclasses",
 }
+
+
+def _told_what_to_do(spec):
+    """Return the annotations by which simulated containers idle or succeed, as their scripts do."""
+
+    def idles(container):
+        return "sleep 3600" in container["command"][-1]
+
+    plain_inits = [entry for entry in spec["initContainers"] if "restartPolicy" not in entry]
+    idling_inits = [entry["name"] for entry in plain_inits if idles(entry)]
+    tasks = [entry["name"] for entry in spec["containers"] if not idles(entry)]
+    if not idling_inits and not tasks:
+        return {}
+    names = ",".join(idling_inits or tasks)
+    return {"mock.vknode/containers": names, "mock.vknode/run-for": "1h" if idling_inits else "1s"}
 
 
 class Trial:
@@ -76,7 +92,10 @@ class Trial:
             "containers": sharing(containers),
             "volumes": [volume("shared", hostPath={"path": HOST_SHARED}), *spec.get("volumes", ())],
         }
-        self.create({"kind": "Pod", "metadata": {"name": name, **(metadata or {})}, "spec": spec})
+        metadata = {"name": name, **(metadata or {})}
+        if self._kind == "mock":
+            metadata["annotations"] = metadata.get("annotations", {}) | _told_what_to_do(spec)
+        self.create({"kind": "Pod", "metadata": metadata, "spec": spec})
 
     def patch(self, body, name="pod", kind="pods", subresource=""):
         path = f"{self.space.path(kind, name)}/{subresource}".rstrip("/")
@@ -154,7 +173,9 @@ class Trial:
         written = self._written.get(name, 0)
         if not pods or int(pods[0]["metadata"]["resourceVersion"]) < written:
             pods = [self.space.pod(name) or {}]
-        return Snapshot(self.cluster, self.namespace, name, pods[0])
+        return Snapshot(
+            self.cluster, self.namespace, name, pods[0], is_simulated=self._kind == "mock"
+        )
 
     def _remember(self, written):
         if written and written["kind"] == "Pod":

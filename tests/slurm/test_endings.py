@@ -1,40 +1,28 @@
-"""Each way in which Slurm ends a job fails its pod, even if the container then exits 0."""
+"""Each way in which Slurm ends a job fails its pod, even if the container then exits 0.
+
+Time limits, pre-emption and `scancel` are in `test_checkpoints.py`.
+"""
 
 from contextlib import suppress
 
-import pytest
-
-from tests.support.api import condition
 from tests.support.waiting import until
-
-pytestmark = pytest.mark.slurm
 
 OBLIGING = "trap 'exit 0' TERM; echo begun; sleep 600 & wait"
 
 
-def begin(site, restart_policy="Never", **fields):
-    site.run(site.sh(OBLIGING, **fields), restartPolicy=restart_policy)
-    site.space.wait_ready()
-    until(site.logs, "its first line")
-    return site.job()
+def begin(remote, restart_policy="Never", **fields):
+    remote.run(remote.sh(OBLIGING, **fields), restartPolicy=restart_policy)
+    remote.space.wait_ready()
+    until(remote.logs, "its first line")
+    return remote.job()
 
 
-def check_failure(site, reason, timeout=30):
-    pod = site.space.wait_phase("Failed", timeout=timeout)
+def check_failure(remote, reason, timeout=30):
+    pod = remote.space.wait_phase("Failed", timeout=timeout)
     assert pod["status"]["reason"] == reason
-    assert site.logs().startswith("begun\n")
-    until(lambda: not list(site.work.glob("nodes/*/*/pod.json")), "its Secrets to go")
+    assert remote.logs().startswith("begun\n")
+    until(lambda: not remote.job_files("*/pod.json"), "its Secrets to go")
     return pod
-
-
-def test_an_outside_scancel(site):
-    site.slurm("scancel", job := begin(site))
-    assert job in check_failure(site, "Cancelled")["status"]["message"]
-
-
-def test_the_time_limit(remote):
-    remote.slurm("scontrol", "update", f"JobId={begin(remote)}", "EndTime=now+1")
-    check_failure(remote, "TimeLimit", timeout=90)  # Slurm looks every 30 seconds
 
 
 def test_running_out_of_memory(remote):
@@ -43,20 +31,15 @@ def test_running_out_of_memory(remote):
     check_failure(remote, "OutOfMemory", timeout=90)
 
 
-def test_preemption(remote):
-    begin(remote, resources={"requests": {"cpu": "8"}})
-    remote.slurm("sbatch", "--partition=urgent", "--wrap=true")
-    assert condition(check_failure(remote, "Preempted"), "DisruptionTarget")["status"] == "True"
-
-
 def test_a_node_failure(remote):
     begin(remote)
-    remote.slurm("scontrol", "update", "NodeName=c1", "State=DOWN", "Reason=test")
+    node = f"NodeName={remote.shown()['BatchHost']}"
+    remote.slurm("scontrol", "update", node, "State=DOWN", "Reason=test")
     try:
         check_failure(remote, "NodeFailure")
     finally:
         with suppress(AssertionError):  # it may have come back by itself
-            remote.slurm("scontrol", "update", "NodeName=c1", "State=RESUME")
+            remote.slurm("scontrol", "update", node, "State=RESUME")
 
 
 def test_a_setup_that_fails_on_the_compute_node(remote):

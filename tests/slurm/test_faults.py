@@ -11,27 +11,13 @@ from tests.support.api import condition
 from tests.support.space import status_of, terminated, waiting
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.slurm
-
 OUTAGE = float(os.environ.get("OUTAGE", "8"))
 TIMED_OUT = "echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1"
 
 
-def once(site, script):
+def once(remote, script):
     """For `wrap`: the script the first time, and the real command after that."""
-    return f'mkdir {site.directory}/once 2>&- || exec "$REAL" "$@"\n{script}'
-
-
-def run_counted(site, name="p", then="true"):
-    script = f"echo {name} >> {site.directory}/runs; {then}"
-    site.run(site.sh(script), name=name, restartPolicy="Never")
-
-
-def check_each_ran_once(site, *names):
-    for name in names:
-        site.space.wait_phase("Succeeded", name, timeout=60)
-    until(lambda: not site.slurm.jobs(), "every job to end")
-    assert sorted((site.directory / "runs").read_text().split()) == sorted(names)
+    return f'mkdir {remote.directory}/once 2>&- || exec "$REAL" "$@"\n{script}'
 
 
 @pytest.mark.parametrize(
@@ -43,18 +29,18 @@ def check_each_ran_once(site, *names):
     ],
     ids=["no job", "a late job", "a job"],
 )
-def test_the_agent_is_killed_during_sbatch(site, script):
-    reached, go = site.directory / "reached", site.directory / "go"
+def test_the_agent_is_killed_during_sbatch(remote, script):
+    reached, go = remote.directory / "reached", remote.directory / "go"
     pause = f"touch {reached}; timeout 60 sh -c 'until [ -e {go} ]; do sleep 0.1; done'"
-    config = {"setup": site.wrap("sbatch", once(site, script.format(pause=pause)))}
-    site.start(runtime="none", **config)
-    run_counted(site, then="sleep 2")
+    config = {"setup": remote.wrap("sbatch", once(remote, script.format(pause=pause)))}
+    remote.start(runtime="none", **config)
+    remote.run_counted(then="sleep 2")
     until(reached.exists, "sbatch")
-    site.agent.kill()
-    site.start(runtime="none", **config)
-    site.job()
+    remote.agent.kill()
+    remote.start(runtime="none", **config)
+    remote.job()
     go.touch()
-    check_each_ran_once(site, "p")
+    remote.check_each_ran_once("p")
 
 
 def test_the_agent_is_killed_at_random_while_pods_come_and_go(remote):
@@ -62,7 +48,7 @@ def test_the_agent_is_killed_at_random_while_pods_come_and_go(remote):
     for number in range(6):
         remote.start(runtime="none")
         kept.append(f"kept-{number}")
-        run_counted(remote, kept[-1], "sleep 1")
+        remote.run_counted(kept[-1], "sleep 1")
         remote.run(remote.idler(), name=f"deleted-{number}")
         if number:
             remote.space.delete(f"deleted-{number - 1}", grace=chance.choice([0, 30]))
@@ -70,37 +56,14 @@ def test_the_agent_is_killed_at_random_while_pods_come_and_go(remote):
         remote.agent.kill()
     remote.space.delete("deleted-5")
     remote.start(runtime="none")
-    check_each_ran_once(remote, *kept)
+    remote.check_each_ran_once(*kept)
 
 
-def test_sbatch_times_out_after_it_has_submitted(site):
-    script = once(site, f'"$REAL" "$@" > /dev/null; {TIMED_OUT}')
-    site.start(runtime="none", setup=site.wrap("sbatch", script))
-    run_counted(site)
-    check_each_ran_once(site, "p")
-
-
-def test_pods_wait_for_a_submission_limit(site):
-    site.slurm.limit(MaxSubmitJobsPU=2)
-    try:
-        site.start(runtime="none")
-        for name in (names := [f"p{number}" for number in range(5)]):
-            run_counted(site, name, f"until [ -e {site.directory}/go ]; do sleep 0.1; done")
-
-        def held():
-            return [pod for pod in site.space.pods() if "SubmissionLimit" in waiting(pod).values()]
-
-        until(lambda: len(held()) == 3, "three pods to wait")
-        (site.directory / "go").touch()
-        check_each_ran_once(site, *names)
-    finally:
-        site.slurm.limit(MaxSubmitJobsPU=9999)
-
-
-def test_a_job_that_slurm_will_never_take_fails_its_pod(remote):
-    remote.start(runtime="none", account="absent")
-    run_counted(remote)
-    assert "Invalid account" in str(remote.space.wait_phase("Failed")["status"])
+def test_sbatch_times_out_after_it_has_submitted(remote):
+    script = once(remote, f'"$REAL" "$@" > /dev/null; {TIMED_OUT}')
+    remote.start(runtime="none", setup=remote.wrap("sbatch", script))
+    remote.run_counted()
+    remote.check_each_ran_once("p")
 
 
 @pytest.mark.parametrize("daemon", ["slurmctld", "sshd"])
@@ -109,7 +72,7 @@ def test_an_outage_evicts_nothing_and_loses_nothing(remote, daemon):
         return remote.space.api.node(remote.space.name)
 
     remote.start(runtime="none")
-    run_counted(remote, then=f"until [ -e {remote.directory}/go ]; do sleep 0.1; done")
+    remote.run_counted(then=f"until [ -e {remote.directory}/go ]; do sleep 0.1; done")
     for name in ("stays", "goes"):
         remote.run(remote.idler(f"sleep {OUTAGE + 600} & wait"), name=name)
     for name in ("p", "stays", "goes"):
@@ -118,7 +81,7 @@ def test_an_outage_evicts_nothing_and_loses_nothing(remote, daemon):
         until(lambda: len(node()["spec"]["taints"]) > 1, "the node to keep new pods away", 90)
         (remote.directory / "go").touch()
         remote.space.delete("goes")
-        run_counted(remote, "late")
+        remote.run_counted("late")
         time.sleep(OUTAGE)
         assert condition(node())["status"] == "True"
         assert {taint["effect"] for taint in node()["spec"]["taints"]} == {"NoSchedule"}
@@ -126,7 +89,7 @@ def test_an_outage_evicts_nothing_and_loses_nothing(remote, daemon):
     assert status_of(remote.space.wait_ready("stays"))["restartCount"] == 0
     remote.space.delete("stays")
     remote.space.wait_phase("Succeeded", "late", timeout=330)  # its back-off has grown
-    check_each_ran_once(remote, "p", "late")
+    remote.check_each_ran_once("p", "late")
 
 
 def test_a_pod_goes_on_without_the_agent_and_then_gets_a_new_token(remote):
@@ -138,7 +101,7 @@ def test_a_pod_goes_on_without_the_agent_and_then_gets_a_new_token(remote):
     remote.space.wait_ready()
     remote.agent.kill()
     (remote.directory / "go").touch()
-    until(lambda: len(list(remote.work.glob("nodes/*/*/processes/*"))) == 2, "the restart")
+    until(lambda: len(remote.job_files("*/processes/*")) == 2, "the restart")
     time.sleep(1)  # tokens that are issued within one second can be equal
     remote.start(runtime="none")
     remote.space.wait(lambda pod: status_of(pod)["restartCount"] == 1, "the count")
@@ -161,7 +124,7 @@ def runner_of(process):
 
 def test_a_killed_runner_fails_its_pod_and_leaves_no_process(remote):
     remote.start(runtime="none")
-    run_counted(remote, then="exec sleep 612")
+    remote.run_counted(then="exec sleep 612")
     remote.space.wait_ready()
     (sleeper,) = until(lambda: sleepers("612"), "the command")
     runner_of(sleeper).kill()

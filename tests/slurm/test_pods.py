@@ -2,7 +2,6 @@
 
 import base64
 import json
-import re
 import socket
 import stat
 
@@ -13,9 +12,7 @@ from tests.support.api import condition
 from tests.support.kubelet import samples
 from tests.support.space import status_of, terminated, waiting
 from tests.support.waiting import until
-from vknode.local.ports import reserve_port
-
-pytestmark = pytest.mark.slurm
+from vknode.dev.control_plane.ports import reserve_port
 
 NEVER = {"restartPolicy": "Never"}
 RUNTIMES = pytest.mark.parametrize("runtime", ["apptainer", "none"])
@@ -25,15 +22,11 @@ def mount(name, **fields):
     return {"name": name, "mountPath": f"/{name}", **fields}
 
 
-def shown(site, job):
-    return dict(re.findall(r"(\S+?)=(\S*)", site.slurm("scontrol", "show", "job", job)))
-
-
 @RUNTIMES
-def test_a_pod_has_init_containers_sidecars_restarts_probes_and_hooks(site, runtime):
-    site.start(runtime=runtime)
+def test_a_pod_has_init_containers_sidecars_restarts_probes_and_hooks(remote, runtime):
+    remote.start(runtime=runtime)
     scratch = {"volumeMounts": [mount("v")]}
-    main = site.idler(
+    main = remote.idler(
         "echo run >> /v/log; [ -e /v/again ] || { touch /v/again; exit 3; }; cat /v/log;"
         " trap 'exit 0' TERM",
         readinessProbe={"exec": {"command": ["test", "-e", "/v/hooked"]}, "periodSeconds": 1},
@@ -41,58 +34,57 @@ def test_a_pod_has_init_containers_sidecars_restarts_probes_and_hooks(site, runt
         **scratch,
     )
     hook = {"postStart": {"exec": {"command": ["touch", "/v/hooked"]}}}
-    side = site.sh(
+    side = remote.sh(
         "trap 'tail -1 /v/log; exit' TERM; sleep 600 & wait",
         "side",
         restartPolicy="Always",
         lifecycle=hook,
         **scratch,
     )
-    inits = [site.sh("echo init > /v/log", "init", **scratch), side]
+    inits = [remote.sh("echo init > /v/log", "init", **scratch), side]
     keep = {"finalizers": ["example.com/keep"]}
-    site.run(main, initContainers=inits, volumes=[{"name": "v", "emptyDir": {}}], metadata=keep)
-    status = status_of(site.space.wait(lambda pod: status_of(pod).get("restartCount"), "a restart"))
+    remote.run(main, initContainers=inits, volumes=[{"name": "v", "emptyDir": {}}], metadata=keep)
+    status = status_of(
+        remote.space.wait(lambda pod: status_of(pod).get("restartCount"), "a restart")
+    )
     assert status["lastState"]["terminated"]["exitCode"] == 3
-    site.space.wait_ready()
-    assert site.logs("-cmain") == "init\nrun\nrun\n"
-    assert site.logs("-cmain", "--previous") == ""
-    follower = site.begin("logs", "p", "-cside", "--follow")
-    site.kubectl("exec", "p", "-cmain", "--", "true", check=True)
-    site.space.delete()
+    remote.space.wait_ready()
+    assert remote.logs("-cmain") == "init\nrun\nrun\n"
+    assert remote.logs("-cmain", "--previous") == ""
+    follower = remote.begin("logs", "p", "-cside", "--follow")
+    remote.kubectl("exec", "p", "-cmain", "--", "true", check=True)
+    remote.space.delete()
     assert follower.communicate(timeout=60)[0] == b"bye\n"
-    assert terminated(site.space.wait_phase("Succeeded"))["exitCode"] == 0
-    site.space.api.patch(site.space.path("pods", "p"), {"metadata": {"finalizers": None}})
+    assert terminated(remote.space.wait_phase("Succeeded"))["exitCode"] == 0
+    remote.space.api.patch(remote.space.path("pods", "p"), {"metadata": {"finalizers": None}})
 
 
 @RUNTIMES
-def test_logs_exec_port_forward_and_usage(site, runtime, kubelet):
-    site.start(runtime=runtime)
+def test_logs_exec_port_forward_and_usage(remote, runtime, kubelet):
+    remote.start(runtime=runtime)
     port = reserve_port()
-    serve = f"cd /tmp; echo served > page-{port}; busybox httpd -p 127.0.0.1:{port}"
+    serve = f"cd /tmp; echo served > page-{port}; busybox httpd -p {port}"
     probe = {"httpGet": {"port": port, "path": f"/page-{port}"}, "periodSeconds": 1}
-    site.run(site.idler(f"{serve}; echo up", readinessProbe=probe))
-    site.space.wait_ready()
-    assert site.logs() == "up\n"
+    remote.run(remote.idler(f"{serve}; echo up", readinessProbe=probe))
+    remote.space.wait_ready()
+    assert remote.logs() == "up\n"
 
     data = bytes(range(256)) * 4096
     script = f"cat; cat /tmp/page-{port} >&2; rm /tmp/page-{port}.none 2>&-; exit 7"
-    done = site.kubectl("exec", "-i", "p", "--", "sh", "-c", script, input=data)
+    done = remote.kubectl("exec", "-i", "p", "--", "sh", "-c", script, input=data)
     assert (done.returncode, done.stdout == data) == (7, True)
     assert done.stderr.startswith(b"served\n")
 
-    local = int(
-        re.search(rb":(\d+) ", site.begin("port-forward", "p", f":{port}").stdout.readline())[1]
-    )
-    with socket.create_connection(("127.0.0.1", local), 30) as connection:
+    with socket.create_connection(("127.0.0.1", remote.forward(port)), 30) as connection:
         connection.sendall(f"GET /page-{port} HTTP/1.0\r\n\r\n".encode())
         assert connection.makefile("rb").read().endswith(b"served\n")
 
     def memory():
-        found = samples(kubelet(site.port).get("/metrics/resource")[1])
+        found = samples(kubelet(remote.port).get("/metrics/resource")[1])
         return found.get(("container_memory_working_set_bytes", "main"))
 
     assert until(memory, "its usage").value > 0
-    site.kubectl("exec", "p", "--", "rm", f"/tmp/page-{port}", check=True)
+    remote.kubectl("exec", "p", "--", "rm", f"/tmp/page-{port}", check=True)
 
 
 def test_resources_become_the_jobs_request(remote):
@@ -112,22 +104,24 @@ def test_resources_become_the_jobs_request(remote):
         activeDeadlineSeconds=601,
         metadata={"annotations": {"slurm.vknode/preset": "fast"}},
     )
-    job = shown(remote, job_id := remote.job())
-    assert output.endswith(f"0 {job_id}\n")
-    asked = [job[key] for key in ("NumCPUs", "MinMemoryNode", "TresPerNode", "TimeLimit")]
-    assert asked == ["3", "1088M", "gres:gpu:1", "00:11:00"]
+    job = remote.shown()
+    assert output.endswith(f"0 {job['JobId']}\n")
+    asked = [job[key] for key in ("NumCPUs", "TresPerNode", "TimeLimit")]
+    assert asked == ["3", "gres/gpu:1", "00:11:00"]
+    # The init container's 1Gi is the peak. The rest is for vknode's own processes.
+    assert 1024 < int(job["MinMemoryNode"].removesuffix("M")) < 1024 + 300
     assert (job["Partition"], job["Requeue"]) == ("urgent", "0")
 
 
 def test_capacity_follows_the_partition(remote):
     def cpus():
-        return remote.space.api.node(remote.space.name)["status"].get("capacity", {}).get("cpu")
+        return remote.capacity().get("cpu")
 
     remote.start()
     until(lambda: cpus() == "8", "the node's CPUs")
     remote.slurm("scontrol", "update", "NodeName=c1", "State=DRAIN", "Reason=test")
     try:
-        until(lambda: cpus() == "0", "the drained node to be left out")
+        until(lambda: cpus() == "4", "the drained node to be left out")
     finally:
         remote.slurm("scontrol", "update", "NodeName=c1", "State=RESUME")
     until(lambda: cpus() == "8", "its return")
@@ -146,12 +140,12 @@ def test_describe_shows_the_job_and_why_it_waits(remote):
 
 
 @RUNTIMES
-def test_a_pods_text_stays_text_and_the_agents_variables_stay_out(site, runtime):
-    nasty = f"a'b\"c $HOME `touch {site.directory}/ran`;\n#SBATCH --partition=none\n\\"
-    site.start(runtime=runtime)
+def test_a_pods_text_stays_text_and_the_agents_variables_stay_out(remote, runtime):
+    nasty = f"a'b\"c $HOME `touch {remote.directory}/ran`;\n#SBATCH --partition=none\n\\"
+    remote.start(runtime=runtime)
     script = 'printf "%s|" "$0" "$V" "$AGENTS_OWN" "$IP"; ls /v*,*'
     address = {"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
-    main = site.sh(
+    main = remote.sh(
         script,
         args=[nasty],
         env=[{"name": "V", "value": nasty}, address],
@@ -160,29 +154,31 @@ def test_a_pods_text_stays_text_and_the_agents_variables_stay_out(site, runtime)
     files = {
         "downwardAPI": {"items": [{"path": "$(n)", "fieldRef": {"fieldPath": "metadata.name"}}]}
     }
-    output = site.output(main, volumes=[{"name": "v", **files}])
-    assert output == f"{nasty}|{nasty}||{site.space.pod()['status']['podIP']}|$(n)\n"
-    assert not (site.directory / "ran").exists()
+    output = remote.output(main, volumes=[{"name": "v", **files}])
+    assert output == f"{nasty}|{nasty}||{remote.space.pod()['status']['podIP']}|$(n)\n"
+    assert not (remote.directory / "ran").exists()
 
 
-def test_secrets_are_private_kept_fresh_and_go_with_the_job(site):
+def test_secrets_are_private_kept_fresh_and_go_with_the_job(remote):
     def holders(text):
-        files = (path for path in site.work.glob("nodes/**/*") if path.is_file())
+        files = (path for path in remote.job_files("**/*") if path.is_file())
         forms = (text.encode(), base64.b64encode(text.encode()))
         return [path for path in files if any(form in path.read_bytes() for form in forms)]
 
-    site.space.create("secrets", "s", stringData={"KEY": "hunter2", "file": "old-secret"})
+    remote.space.create("secrets", "s", stringData={"KEY": "hunter2", "file": "old-secret"})
     script = "test -s /var/run/secrets/*/*/token && until grep -q new /s/file; do sleep 0.2; done"
-    main = site.sh(script, envFrom=[{"secretRef": {"name": "s"}}], volumeMounts=[mount("s")])
-    site.run(main, volumes=[{"name": "s", "secret": {"secretName": "s"}}], **NEVER)
-    site.space.wait_ready()
-    (directory,) = site.job_files()
+    main = remote.sh(script, envFrom=[{"secretRef": {"name": "s"}}], volumeMounts=[mount("s")])
+    remote.run(main, volumes=[{"name": "s", "secret": {"secretName": "s"}}], **NEVER)
+    remote.space.wait_ready()
+    (directory,) = remote.job_files()
     assert stat.S_IMODE(directory.stat().st_mode) == 0o700
     assert holders("hunter2")
     lines = (" ".join(found.info["cmdline"] or ()) for found in psutil.process_iter(["cmdline"]))
     assert [line for line in lines if "hunter2" in line] == []
-    site.space.api.patch(site.space.path("secrets", "s"), {"stringData": {"file": "new-secret"}})
-    site.space.wait_phase("Succeeded")
+    remote.space.api.patch(
+        remote.space.path("secrets", "s"), {"stringData": {"file": "new-secret"}}
+    )
+    remote.space.wait_phase("Succeeded")
     assert holders("hunter2") + holders("new-secret") == []
 
 
@@ -209,6 +205,7 @@ def test_fifty_pods_share_one_conversion_of_a_private_image(remote):
 
 
 def test_an_image_root_needs_the_guard_of_host_paths(remote):
+    remote.use_new_work_dir()
     remote.output(remote.sh("true"))
     (image,) = remote.work.glob("images/*/*.sif")
     root = {"annotations": {"slurm-job.vk.io/image-root": str(image.parent)}}

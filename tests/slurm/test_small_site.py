@@ -1,25 +1,29 @@
-"""A site with no accounting, whose Slurm soon forgets a job."""
+"""Slurm 22.05 on one host, with no accounting. It soon forgets a job."""
 
-import shutil
 from contextlib import contextmanager
 
 import pytest
 
-from tests.support.slurm import SYSTEM_PYTHON, Slurm
+from tests.support.site.node import SlurmNode, checked
+from tests.support.slurm import Slurm
 from tests.support.space import terminated
 from tests.support.waiting import until
 from vknode.providers.slurm import SlurmProvider
 from vknode.testing import Conformance
 
-pytestmark = pytest.mark.slurm
-
-NOBODY = 65534
+pytestmark = pytest.mark.xdist_group("small site")
 
 
 @pytest.fixture(scope="module")
 def slurm():
-    with Slurm(min_job_age=2) as slurm:
+    with Slurm(min_job_age=2, confined=True) as slurm:
         yield slurm
+
+
+@pytest.fixture
+def remote(request, slurm, registries, tmp_path):
+    config = slurm.config(tmp_path / "work dir", ssh=True)
+    yield from checked(SlurmNode(request, slurm, config, registries, tmp_path))
 
 
 def test_jobs_end_and_are_forgotten_while_the_agent_is_away(remote):
@@ -42,32 +46,13 @@ def test_jobs_end_and_are_forgotten_while_the_agent_is_away(remote):
     assert (remote.logs(pod="good"), remote.slurm.jobs(states="all")) == ("begun\n", [])
 
 
-def test_the_user_needs_no_privileges(remote):
-    (home := remote.slurm.directory / "home").mkdir()
-    shutil.chown(home, NOBODY)
-    become = f"setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups"
-    python = home / "python"
-    python.write_text(
-        f'#!/bin/sh\n[ $(id -u) = 0 ] && set -- {become} {SYSTEM_PYTHON} "$@" ||'
-        f' set -- {SYSTEM_PYTHON} "$@"\nexec "$@"\n'
-    )
-    python.chmod(0o755)
-    remote.work = home / "work"
-    remote.configure(
-        runtime="none", workDir=str(remote.work), python=str(python), setup=["PATH=/usr/bin:/bin"]
-    )
-    remote.run(remote.idler("id -u"))
-    remote.space.wait_ready()
-    assert remote.kubectl("exec", "p", "--", "id", "-u").stdout == b"%d\n" % NOBODY
-    assert remote.logs() == f"{NOBODY}\n"
-
-
 class TestSlurm(Conformance):
     provider = SlurmProvider
 
     @pytest.fixture(autouse=True)
-    def _site(self, slurm, registries, tmp_path):
-        self.slurm, self.config = slurm, slurm.config(tmp_path / "work", ssh=True)
+    def _site(self, slurm, registries):
+        self.slurm = slurm
+        self.config = slurm.config(slurm.directory / "work", ssh=True)
         self.image = f"{registries[0]}/busybox:1"
         self.server_command = "httpd -f -p 127.0.0.1:{port}"
 

@@ -76,11 +76,11 @@ class AgentThread:
 
 
 class AgentProcess(subprocess.Popen):
-    def __init__(self, settings, log, command="run", **options):
+    def __init__(self, settings, log, command="run", arguments=(), **options):
         self._log = log
         with log.open("w") as file:
-            arguments = [VKNODE, command, *flags(settings)]
-            super().__init__(arguments, stdout=file, stderr=file, cwd=ROOT, **options)
+            words = [VKNODE, command, *arguments, *flags(settings)]
+            super().__init__(words, stdout=file, stderr=file, cwd=ROOT, **options)
 
     @property
     def output(self):
@@ -96,3 +96,8 @@ class AgentProcess(subprocess.Popen):
     def kill(self):
         super().kill()
         self.wait()
+
+
+def processes_using(directory):
+    listing = subprocess.check_output(["ps", "-A", "-ww", "-o", "args"], text=True)
+    return [line for line in listing.splitlines() if str(directory) in line]

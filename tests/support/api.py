@@ -66,6 +66,16 @@ def audit(control_plane, user):
     return [entry for entry in entries if entry["user"].get("username") == user]
 
 
+def writes_of(control_plane, user):
+    """The requests of `user` that may have changed something. A review only asks a question."""
+    return [
+        request
+        for request in audit(control_plane, user)
+        if request["verb"] not in ("get", "list", "watch")
+        and not request["requestURI"].endswith("reviews")
+    ]
+
+
 class Api:
     def __init__(self, kubeconfig):
         self.port, self._tls = port_of(kubeconfig), tls_of(kubeconfig)

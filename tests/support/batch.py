@@ -1,12 +1,14 @@
 """A provider for a batch scheduler, which is played by a directory of job files.
 
 It can only be polled, names jobs itself, forgets finished ones, and may time out on a submit that
-has succeeded.
+has succeeded. Its jobs outlive an agent that is killed, which those of `tests.support.back_end`
+cannot.
 """
 
 import asyncio
 import json
 import os
+import random
 import signal
 import uuid
 from contextlib import suppress
@@ -25,7 +27,7 @@ class Scheduler:
 
     def submit(self, name):
         job = uuid.uuid4().hex[:6]
-        self._write(job, {"name": name})
+        self._write(f"{job}.job", {"name": name})
         with (self._directory / "history").open("a") as history:
             print(name, file=history)
         return job
@@ -33,12 +35,14 @@ class Scheduler:
     def jobs(self):
         jobs = {}
         for path in self._directory.glob("*.job"):
-            with suppress(FileNotFoundError):  # another process has just had it forgotten
+            with suppress(FileNotFoundError):  # it has just been forgotten, or has no end yet
                 jobs[path.stem] = json.loads(path.read_text())
+                jobs[path.stem] |= json.loads(path.with_suffix(".end").read_text())
         return jobs
 
     def finish(self, job, code):
-        self._write(job, self.jobs()[job] | {"code": code})
+        """The code has a file of its own, or a job that is forgotten meanwhile would come back."""
+        self._write(f"{job}.end", {"code": code})
 
     def forget(self, job):
         (self._directory / f"{job}.job").unlink(missing_ok=True)
@@ -47,9 +51,9 @@ class Scheduler:
         path = self._directory / "history"
         return path.read_text().split() if path.exists() else []
 
-    def _write(self, job, content):
-        (self._directory / f"{job}.new").write_text(json.dumps(content))
-        (self._directory / f"{job}.new").replace(self._directory / f"{job}.job")
+    def _write(self, name, content):
+        (self._directory / f"{name}.new").write_text(json.dumps(content))
+        (self._directory / f"{name}.new").replace(self._directory / name)
 
 
 class Batch(Provider):
@@ -93,3 +97,32 @@ class Batch(Provider):
     def _crash_at(self, step):
         if self.context.config.fault == step:
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class FlakyBatch(Batch):
+    """This is slow or failing at random, while the file `mode` in its directory says so."""
+
+    async def _inject_fault(self):
+        mode = (self.context.config.directory / "mode").read_text()
+        if mode == "slow":
+            await anyio.sleep(random.uniform(0, 1.5 * self.call_timeout))
+        elif mode == "failing" and random.random() < 0.5:
+            raise OSError("the scheduler is having a bad day")
+
+    async def ping(self):
+        await self._inject_fault()
+
+    async def start(self, run, pod):
+        await self._inject_fault()
+        state = await super().start(run, pod)
+        await self._inject_fault()
+        return state
+
+    async def observe(self, runs):
+        await self._inject_fault()
+        return await super().observe(runs)
+
+    async def stop(self, run, grace):
+        await self._inject_fault()
+        await super().stop(run, grace)
+        await self._inject_fault()

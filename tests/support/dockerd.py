@@ -1,37 +1,32 @@
-"""A Docker engine of the tests' own, unpacked from the system's packages and not installed."""
+"""A Docker engine of the tests' own, unpacked from Debian 13's packages and not installed."""
 
-import os
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 from tests.support.engines import Engine, require_root, required, run
-from tests.support.tools import cached
+from tests.support.lab.docker import search_path
+
+MEMORY_CGROUP = Path("/sys/fs/cgroup/memory")
+"""Only version 1 has this mount, and so a way to hide one controller from the engine."""
 
 # A /run of its own keeps it from finding, or replacing, the sockets of the user's Docker.
 _ISOLATED = 'mount -t tmpfs tmpfs /run && ip link set lo up && exec dockerd "$@"'
 
 
-def _unpack(directory):
-    run(required("apt-get", "apt"), "download", "docker.io", "containerd", "runc", cwd=directory)
-    for package in list(directory.glob("*.deb")):
-        run("dpkg", "--extract", package, directory)
-        package.unlink()
-
-
 class Dockerd(Engine):
     """For a `with` block. With a `bridge`, all its networks are apart from this machine's."""
 
-    def __init__(self, *, bridge=False):
+    def __init__(self, *, bridge=False, memory_cgroup=True):
         self._bridge = bridge
+        self._script = _ISOLATED if memory_cgroup else f"umount {MEMORY_CGROUP} && {_ISOLATED}"
 
     def __enter__(self):
         require_root()
         required("ip", "iproute2")
-        prefix = cached("docker.io", _unpack)
+        path = search_path()
         self.directory = Path(tempfile.mkdtemp(prefix="dockerd-"))
-        path = f"{prefix}/usr/bin:{prefix}/usr/sbin:{os.environ['PATH']}:/usr/sbin"
         self._env = {"PATH": path, "HOME": str(self.directory), "DOCKER_HOST": self.config["host"]}
         (self.directory / "daemon.json").write_text("{}")
         flags = [
@@ -46,7 +41,7 @@ class Dockerd(Engine):
             *([] if self._bridge else ["--bridge=none"]),
         ]
         unshare = ["unshare", "--mount", *(["--net"] if self._bridge else [])]
-        command = [*unshare, "sh", "-c", _ISOLATED, "sh", *flags]
+        command = [*unshare, "sh", "-c", self._script, "sh", *flags]
         self._server = subprocess.Popen(command, env=self._env)
         try:
             self.wait_listening(self._server)

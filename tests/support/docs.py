@@ -17,3 +17,9 @@ def block(page, heading, language):
 def transcript(page, heading):
     """A section's first command, whose further lines are indented, and what it prints."""
     return re.fullmatch(r"\$ (.*?\n)(\S.*)", block(page, heading, "console"), re.S).groups()
+
+
+def script(page, heading, containing):
+    """Returns the commands of the section's one console block that has the text `containing`."""
+    (found,) = (text for text in blocks(page, heading, "console") if containing in text)
+    return re.sub(r"^\$ ", "", found, flags=re.M)

@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support.engines import Engine, require_root, run
 from tests.support.tools import tool_dir
 from tests.support.waiting import until
-from vknode import pki
+from vknode.system import pki
 
 _CONTAINERS_CONF = """
 [containers]

@@ -6,14 +6,13 @@ Whatever host a client asks for, they connect only to 127.0.0.1.
 import asyncio
 import base64
 import ssl
-import threading
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
-from vknode import pki
+from tests.support.proxy import Proxy
+from vknode.system import pki
 
 LOGIN = "me:s3cret"
 
@@ -33,13 +32,11 @@ def intermediate(root):
 
 
 class Relays:
+    """This runs one of each. `front`, `http` and `socks` are their ports."""
+
     def __init__(self, api_port):
         self.used = set()
-        """The names of the relays that have carried a connection."""
-        self._api_port, self._servers = api_port, []
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
+        """These are the names of the relays that have carried a connection."""
         self.root = pki.issue("root")
         self.intermediate = intermediate(self.root)
         self.leaf = pki.issue("front", issuer=self.intermediate, addresses=["127.0.0.1"])
@@ -47,46 +44,44 @@ class Relays:
         chain = self.leaf.certificate_pem + self.intermediate.certificate_pem
         with pki.as_file(chain) as certificate, pki.as_file(self.leaf.key_pem) as key:
             tls.load_cert_chain(certificate, key)
-        self.front = self._listen(self._front, ssl=tls)
-        self.http, self.socks = self._listen(self._http), self._listen(self._socks)
+        self._proxies = [_Front(api_port, tls=tls), _HttpProxy(self), _SocksProxy(self)]
+        self.front, self.http, self.socks = (proxy.port for proxy in self._proxies)
 
     def close(self):
-        async def close():
-            for server in self._servers:
-                server.close()
-            for task in asyncio.all_tasks() - {asyncio.current_task()}:
-                task.cancel()
-            await asyncio.sleep(0)
+        for proxy in self._proxies:
+            proxy.close()
 
-        self._call(close())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
 
-    def _call(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(10)
+class _Front(Proxy):
+    """This ends the client's TLS, and begins its own to the API server."""
 
-    def _listen(self, handshake, **options):
-        async def serve(reader, writer):
-            with suppress(OSError, EOFError, asyncio.CancelledError):
-                answers, upstream = await handshake(reader, writer)
-                await asyncio.gather(_pump(reader, upstream), _pump(answers, writer))
-            writer.close()
-
-        self._servers.append(self._call(asyncio.start_server(serve, "127.0.0.1", 0, **options)))
-        return self._servers[-1].sockets[0].getsockname()[1]
-
-    async def _front(self, reader, writer):
+    async def _connect(self, reader, writer):
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-        return await asyncio.open_connection("127.0.0.1", self._api_port, ssl=tls)
+        tls.check_hostname = False
+        tls.verify_mode = ssl.CERT_NONE
+        return await asyncio.open_connection("127.0.0.1", self._upstream_port, ssl=tls)
 
-    async def _http(self, reader, writer):
+
+class _ForwardProxy(Proxy):
+    """This connects to the port that each client asks for, and notes its use."""
+
+    def __init__(self, relays):
+        super().__init__(upstream_port=None)
+        self._relays = relays
+
+
+class _HttpProxy(_ForwardProxy):
+    async def _connect(self, reader, writer):
         head = await reader.readuntil(b"\r\n\r\n")
-        self.used.add("http with a login" if base64.b64encode(LOGIN.encode()) in head else "http")
+        has_login = base64.b64encode(LOGIN.encode()) in head
+        self._relays.used.add("http with a login" if has_login else "http")
         writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
-        return await asyncio.open_connection("127.0.0.1", int(head.split()[1].split(b":")[-1]))
+        port = int(head.split()[1].split(b":")[-1])
+        return await asyncio.open_connection("127.0.0.1", port)
 
-    async def _socks(self, reader, writer):
+
+class _SocksProxy(_ForwardProxy):
+    async def _connect(self, reader, writer):
         async def counted():
             return await reader.readexactly((await reader.readexactly(1))[0])
 
@@ -100,14 +95,6 @@ class Relays:
         is_name = (await reader.readexactly(4))[3] == 3
         await (counted() if is_name else reader.readexactly(4))
         port = int.from_bytes(await reader.readexactly(2))
-        self.used.add("socks with a login" if login == LOGIN.encode() else "socks")
+        self._relays.used.add("socks with a login" if login == LOGIN.encode() else "socks")
         writer.write(b"\5\0\0\1" + bytes(6))
         return await asyncio.open_connection("127.0.0.1", port)
-
-
-async def _pump(reader, writer):
-    with suppress(OSError):
-        while data := await reader.read(65536):
-            writer.write(data)
-            await writer.drain()
-    writer.close()

@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from tests.support.api import Api
 from tests.support.space import container
 from tests.support.waiting import until
-from vknode import pki
 from vknode.providers.cluster import ClusterProvider
+from vknode.system import pki
 from vknode.testing import ControlPlane
 
 IDLE = "trap 'exit 0' TERM; sleep 600 & wait"

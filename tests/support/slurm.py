@@ -13,7 +13,7 @@ import psutil
 from tests.support.engines import require_root, required, run
 from tests.support.tools import tool_dir
 from tests.support.waiting import until
-from vknode.local.ports import reserve_port
+from vknode.dev.control_plane.ports import reserve_port
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 """It has none of vknode's libraries."""
@@ -26,6 +26,11 @@ _PACKAGES = {
     "ssh": "openssh-client",
     "python3": "python3",
 }
+# The shell stays as process 1, and reaps orphans.
+_IN_A_PID_NAMESPACE = (
+    *("unshare", "--pid", "--fork", "--mount-proc", "--kill-child"),
+    *("sh", "-c", '"$@"; exit', "sh"),
+)
 _SLURM = """
 ClusterName=test
 SlurmctldHost={host}({address})
@@ -108,13 +113,36 @@ def prepare():
     return [tool_dir("apptainer"), tool_dir("bubblewrap")]
 
 
-class Slurm:
+class Cluster:
+    """A subclass is called with a command, and runs it as Slurm's administrator."""
+
+    def jobs(self, fields="%i", states="PENDING,RUNNING,SUSPENDED,COMPLETING"):
+        return self("squeue", "--noheader", f"--states={states}", f"-o{fields}").splitlines()
+
+    def clear(self):
+        if jobs := self.jobs():
+            self("scancel", "--quiet", *jobs)
+        until(lambda: not self.jobs(), "Slurm's jobs to end", 60)
+
+
+class Slurm(Cluster):
     """Call it with a command. It leaves the cgroups alone."""
 
     def __init__(
-        self, *, accounting=False, polls_memory=False, cpus=8, min_job_age=300, address="127.0.0.1"
+        self,
+        *,
+        accounting=False,
+        polls_memory=False,
+        cpus=8,
+        min_job_age=300,
+        address="127.0.0.1",
+        confined=False,
     ):
-        """`address` is that of the host's name, on which slurmctld and slurmd listen."""
+        """`address` is that of the host's name, on which slurmctld and slurmd listen.
+
+        If it is `confined`, slurmd and its jobs see no other process, and so can signal none.
+        """
+        self._confined = confined
         self._programs, self._daemons = prepare(), {}
         self._accounting = accounting
         self._conf = _SLURM + _ACCOUNTING * accounting + _MEMORY * polls_memory
@@ -162,17 +190,9 @@ class Slurm:
         remote = {"ssh": f"-F {self.directory}/ssh_config login"} if ssh else {}
         return config | remote | {"pollInterval": "300ms"}
 
-    def jobs(self, fields="%i", states="PENDING,RUNNING,COMPLETING"):
-        return self("squeue", "--noheader", f"--states={states}", f"-o{fields}").splitlines()
-
     def limit(self, **limits):
         changes = (f"{name}={value}" for name, value in limits.items())
         self("sacctmgr", "-i", "modify", "qos", "normal", "set", *changes)
-
-    def clear(self):
-        if jobs := self.jobs():
-            self("scancel", "--quiet", *jobs)
-        until(lambda: not self.jobs(), "Slurm's jobs to end", 60)
 
     def start(self, name):
         d, ports = self.directory, self._values["ports"]
@@ -196,9 +216,10 @@ class Slurm:
 
     def stop(self, name):
         daemon = self._daemons.pop(name)
-        daemon.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            daemon.wait(10)
+        if not self._is_confined(name):  # unshare passes on only its own death
+            daemon.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                daemon.wait(10)
         daemon.kill()
         daemon.wait()
 
@@ -249,7 +270,12 @@ class Slurm:
     def _spawn(self, name, *arguments):
         with (self.directory / f"{name}.log").open("a") as log:
             command = [required(name, _PACKAGES[name]), *arguments]
+            if self._is_confined(name):
+                command = [*_IN_A_PID_NAMESPACE, *command]
             self._daemons[name] = subprocess.Popen(command, env=self._env, stdout=log, stderr=log)
+
+    def _is_confined(self, name):
+        return self._confined and name == "slurmd"
 
     def _listens(self, name, port):
         assert self._daemons[name].poll() is None, f"{name} has exited"

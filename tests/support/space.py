@@ -3,6 +3,7 @@
 from tests.support.api import condition
 from tests.support.waiting import until
 
+TOLERATION = {"key": "virtual-kubelet.io/provider", "operator": "Exists"}
 _GROUPS = {"deployments": "apps", "statefulsets": "apps", "daemonsets": "apps", "jobs": "batch"}
 
 
@@ -45,14 +46,15 @@ class Space:
 
     def run(self, name="p", metadata=None, **spec):
         """A pod that is already bound."""
-        spec = {"nodeName": self.name, "containers": [container()], **spec}
+        placement = {"nodeName": self.name, "tolerations": [TOLERATION]}
+        spec = {**placement, "containers": [container()], **spec}
         return self.create("pods", name, metadata, spec=spec)
 
     def workload(self, kind, name, pod=None, annotations=None, **spec):
         """A workload whose pods go through the scheduler."""
         placement = {
             "nodeSelector": {"kubernetes.io/hostname": self.name},
-            "tolerations": [{"key": "virtual-kubelet.io/provider", "operator": "Exists"}],
+            "tolerations": [TOLERATION],
         }
         spec["template"] = {
             "metadata": {"labels": {"app": name}, "annotations": annotations},
@@ -99,3 +101,6 @@ class Space:
         for path in self._workloads:
             self.api.request("DELETE", path, {"propagationPolicy": "Background"})
         self.api.delete(self.path("pods"), grace=0)
+
+
+NEVER = {"restartPolicy": "Never"}

@@ -1,4 +1,7 @@
-"""`vknode run`."""
+"""`vknode run`, which runs the agent until a signal stops it.
+
+The settings become a plan in `plan.py`, and the story goes on in `agent.py`.
+"""
 
 from collections.abc import Sequence
 
@@ -15,12 +18,16 @@ Examples:
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run the agent with these flags, and return the exit code."""
     signals = Signals()
-    settings = Settings(**FlagParser("run", _ABOUT, Settings).read(arguments))
-    start_logging(settings, Settings)
+    parser = FlagParser("run", _ABOUT, Settings)
+    settings = Settings(**parser.read(arguments))
+    start_logging(settings, Settings, parser.ignored)
 
-    from vknode.agent import deletion_time, serve  # slow, and not needed for help or a bad flag
+    from vknode.agent import Agent, clean_up_time  # slow, and not needed for help or a bad flag
+    from vknode.plan import make_plan
 
-    if settings.delete_node_on_exit and (settings.nodes or settings.node_groups):
-        signals.clean_up = deletion_time(settings)
-    return signals.run(lambda: serve(settings=settings))
+    agent = Agent(make_plan(None, settings))
+    signals.clean_up = clean_up_time(settings)
+    signals.drain = settings.drain_timeout
+    return signals.run(agent.run, hurry=agent.hurry)

@@ -2,6 +2,9 @@
 
 There is no queue: a waiter compares versions, so it cannot miss a change, and it sees only the
 newest value. Everything happens on one event loop; nothing here is thread-safe.
+
+A `Broadcast` carries a value, and a `Notifier` only wakes. Most tasks wait through `Changes`, which
+remembers the versions for them: make it before the first look, then look and wait in a loop.
 """
 
 import asyncio
@@ -15,21 +18,21 @@ T = TypeVar("T")
 
 
 class Broadcast(Generic[T]):
-    """Holds a value and wakes every waiter when it changes. Never mutate a value once set."""
+    """A broadcast holds a value, and wakes every waiter when it changes. Never mutate the value."""
 
     def __init__(self, value: T) -> None:
         self._value = value
         self._version = 0
-        self._waiters: set[asyncio.Future[bool]] = set()
+        self._waiters: set[asyncio.Future[bool]] = set()  # each ends with whether it timed out
 
     @property
     def value(self) -> T:
-        """The newest value."""
+        """Return the newest value, without waiting."""
         return self._value
 
     @property
     def version(self) -> int:
-        """The number of changes so far."""
+        """Return the number of changes so far."""
         return self._version
 
     def set(self, value: T) -> None:
@@ -43,7 +46,7 @@ class Broadcast(Generic[T]):
 
     async def wait(self, seen: int, *, timeout: float | None = None) -> T:
         """Return the newest value as soon as `version` is past `seen`, or raise TimeoutError."""
-        await _any_newer({self: seen}, timeout)
+        await _wait_for_newer({self: seen}, timeout)
         if self._version <= seen:
             raise TimeoutError
         return self._value
@@ -57,7 +60,7 @@ class Broadcast(Generic[T]):
 
 
 class Notifier(Broadcast[int]):
-    """A broadcast with no value: it only wakes its waiters."""
+    """A notifier is a broadcast with no value of interest: it only wakes its waiters."""
 
     def __init__(self) -> None:
         super().__init__(0)
@@ -67,29 +70,39 @@ class Notifier(Broadcast[int]):
 
 
 class Changes:
-    """Follows several broadcasts, for a task that looks at them all whenever one changes."""
+    """This follows several broadcasts, for a task that looks at them all whenever one changes."""
 
     def __init__(self, *broadcasts: Broadcast[Any]) -> None:
         self._seen = {broadcast: broadcast.version for broadcast in broadcasts}
 
     async def wait(self, timeout: float | None = None) -> None:
-        """Return once any has changed since the previous return, or the timeout has passed."""
-        await _any_newer(self._seen, timeout)
+        """Return once a broadcast has changed, or the timeout has passed.
+
+        A change counts if it came after the previous wait returned, or after this object was made.
+        """
+        await _wait_for_newer(self._seen, timeout)
         self._seen = {broadcast: broadcast.version for broadcast in self._seen}
 
 
-async def _any_newer(seen: Mapping[Broadcast[Any], int], timeout: float | None) -> None:
-    """On a bare future: a fleet has thousands of these waits, and a scope and event are 2 KiB."""
+async def _wait_for_newer(seen: Mapping[Broadcast[Any], int], timeout: float | None) -> None:
+    """Return once any broadcast is past the version that was seen, or the timeout has passed.
+
+    This waits on a bare future, because a fleet has thousands of these waits at once, and a cancel
+    scope with an event would take 2 KiB for each.
+    """
     loop = asyncio.get_running_loop()
     deadline = math.inf if timeout is None else loop.time() + timeout
     await anyio.lowlevel.checkpoint()
     while all(broadcast._version <= version for broadcast, version in seen.items()):
         woken = loop.create_future()
-        timer = loop.call_at(deadline, _wake, woken, True) if deadline < math.inf else None
+        timer = None
+        if deadline < math.inf:
+            timer = loop.call_at(deadline, _time_out, woken)
         for broadcast in seen:
             broadcast._waiters.add(woken)
         try:
-            if await woken:
+            timed_out = await woken
+            if timed_out:
                 return
         finally:
             if timer:
@@ -98,6 +111,11 @@ async def _any_newer(seen: Mapping[Broadcast[Any], int], timeout: float | None) 
                 broadcast._waiters.discard(woken)
 
 
-def _wake(waiter: asyncio.Future[bool], timed_out: bool = False) -> None:
+def _wake(waiter: asyncio.Future[bool]) -> None:
     if not waiter.done():
-        waiter.set_result(timed_out)
+        waiter.set_result(False)
+
+
+def _time_out(waiter: asyncio.Future[bool]) -> None:
+    if not waiter.done():
+        waiter.set_result(True)

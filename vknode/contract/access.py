@@ -11,50 +11,54 @@ from vknode.concurrency.broadcast import Broadcast
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class LogOptions:
-    """`tail` and `since` only save work: vknode applies them again to what you yield."""
+    """This says which log is wanted. `tail` and `since` only save work: vknode applies them too."""
 
     follow: bool = False
-    """Go on until the container has ended."""
+    """If True, go on until the container has ended."""
     previous: bool = False
-    """The log from before the back end's own latest restart, if it reports `restarts`."""
+    """If True, give the log from before the back end's own latest restart of the container."""
     tail: int | None = None
     since: datetime | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class LogChunk:
-    """A piece of a log, newlines included: a line, several, or part of one."""
+    """This is a piece of a log, newlines included: a line, several, or part of one."""
 
     data: bytes
     time: datetime | None = None
-    """When it was written, if that is known."""
+    """This is when the piece was written, if that is known."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Streams:
-    """The user's end of an exec or an attach. Sending waits while the user is slow to read."""
+    """This is the user's end of an exec or an attach. Sending waits for a user who is slow."""
 
     stdin: ByteReceiveStream | None
     stdout: ByteSendStream
     stderr: ByteSendStream
     tty: bool = False
     terminal_size: Broadcast[tuple[int, int]] = field(default_factory=lambda: Broadcast((80, 24)))
-    """Columns and rows."""
+    """This holds the number of columns, and then that of rows."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Usage:
+    """This is what a container or a node uses."""
+
     cpu_seconds: float
-    """In all, since the start."""
+    """This is the total since the start."""
     memory_bytes: int
-    """The working set, now."""
+    """This is the working set at present."""
     cpu_cores: float | None = None
-    """The rate of use now, if the back end knows it. Otherwise it follows from two readings."""
+    """Give the present rate of use if you know it. Otherwise it follows from two readings."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Stats:
+    """This is the usage of one node and of its containers."""
+
     containers: Mapping[tuple[str, str], Usage] = field(default_factory=dict)
-    """By `(run.key, run.container)`."""
+    """The key of each container is `(run.key, run.container)`."""
     node: Usage | None = None
     """None stands for the sum of the containers."""

@@ -1,71 +1,124 @@
-"""Which pods may run on a real host. Whoever can create a pod can name any node in it."""
+"""Which pods may run on a real host.
 
+Whoever can create a pod can name any node in it, so a provider must not rely on taints for that.
+"""
+
+import os
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 from pydantic.alias_generators import to_camel
 
-from vknode.contract.pod import containers_of
-from vknode.contract.sysctls import forbidden_sysctl
+from vknode.podspec.containers import containers_of
+from vknode.podspec.sysctls import forbidden_sysctl
 
-# Those that the baseline Pod Security Standard allows.
+_PROFILES = ("seccompProfile", "appArmorProfile")
+# The baseline Pod Security Standard allows these SELinux types.
 _CONFINED_TYPES = ("container_t", "container_init_t", "container_kvm_t", "container_engine_t")
 
 
-def _words(value: object) -> object:
+def words(value: object) -> object:
+    """Accept one string too, whose words are divided by commas or spaces."""
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _paths(value: object) -> object:
+    """Accept one string too. Only commas divide it, since a path may have spaces."""
+    entries = value.split(",") if isinstance(value, str) else value or []
+    if not isinstance(entries, list | tuple):
+        return value
+    texts = [str(entry).strip() for entry in entries]
+    paths = [_normal(os.path.expanduser(text)) for text in texts if text]  # noqa: PTH111
+    for path in paths:
+        if not path.is_absolute():
+            raise ValueError(f"{path} must be an absolute path")
+    return paths
+
+
+def _normal(text: str) -> Path:
+    """Return a path without `.` and `..`, and without the two leading slashes that POSIX keeps."""
+    return Path(os.path.normpath(text).replace("//", "/"))
+
+
+HostPaths = Annotated[list[Path], BeforeValidator(_paths)]
+
+
 class Guards(BaseModel):
-    """A base for a provider's `Config`, with camelCase keys. Call its `refusal` in yours."""
+    """Base your `Config` on this, and call its `refusal` in yours. Its keys are in camelCase."""
 
     model_config = ConfigDict(
         extra="forbid", alias_generator=to_camel, validate_by_name=True, str_strip_whitespace=True
     )
 
     supported_features: ClassVar[Collection[str]] = ()
-    """Which of `sysctls`, `seLinuxOptions`, `seccompProfile`, `appArmorProfile` and
-    `mountPropagation` the provider carries out. Then only their unsafe uses are refused."""
+    """Name those of `sysctls`, `seLinuxOptions`, `seccompProfile`, `appArmorProfile` and
+    `mountPropagation` that the provider carries out. Then only their unsafe uses are refused."""
 
-    namespaces: Annotated[list[str], BeforeValidator(_words)] = ["default"]
-    """`*` stands for all."""
+    namespaces: Annotated[list[str], BeforeValidator(words)] = ["default"]
+    """Only pods of these namespaces may run. `*` stands for all."""
     allow_host_path: bool = False
+    allowed_host_paths: HostPaths = []
+    """Under these directories, hostPath volumes and claims need no `allow_host_path`.
+    `refusal` compares names. With `local_volumes`, vknode also lets no link lead out of them."""
     allow_privileged: bool = False
     allow_host_namespaces: bool = False
-    """The host's network, processes, IPC or ports."""
-    allowed_capabilities: Annotated[list[str], BeforeValidator(_words)] = []
-    """Those that a container may add. `ALL` stands for any."""
+    """If True, a pod may use the host's network, processes, IPC or ports."""
+    allowed_capabilities: Annotated[list[str], BeforeValidator(words)] = []
+    """A container may add these capabilities. `ALL` stands for any."""
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
-        return "; ".join(dict.fromkeys(self._violations(manifest))) or None
+        """Say why a pod may not run here, with every reason once, or return None."""
+        reasons = dict.fromkeys(self._violations(manifest))
+        return "; ".join(reasons) or None
+
+    def _host_roots(self) -> list[Path] | None:
+        """Return the directories that no link may lead out of, or None if any path is allowed."""
+        is_limited = self.allowed_host_paths and not self.allow_host_path
+        return self.allowed_host_paths if is_limited else None
 
     def _violations(self, manifest: Mapping[str, Any]) -> Iterator[str]:
-        spec, namespace = manifest["spec"], manifest["metadata"]["namespace"]
-        if not {namespace, "*"} & {name.lower() for name in self.namespaces}:
+        namespace = manifest["metadata"]["namespace"]
+        allowed = {name.lower() for name in self.namespaces}
+        if namespace not in allowed and "*" not in allowed:
             yield f"namespace {namespace} is not in the provider's `namespaces`"
             return
-        if not self.allow_host_path and any("hostPath" in v for v in spec.get("volumes", ())):
-            yield "hostPath volumes need `allowHostPath`"
-        shared = [name for name in ("hostNetwork", "hostPID", "hostIPC") if spec.get(name)]
-        allowed = set(map(_capability, self.allowed_capabilities))
+        for volume in manifest["spec"].get("volumes", ()):
+            if "hostPath" in volume and not self.allow_host_path:
+                yield from self._path_violations(volume["hostPath"]["path"])
         for container in containers_of(manifest):
-            security = container.get("securityContext", {})
-            shared += ["hostPort" for port in container.get("ports", ()) if port.get("hostPort")]
-            if security.get("privileged") and not self.allow_privileged:
-                yield "privileged containers need `allowPrivileged`"
-            for name in map(_capability, security.get("capabilities", {}).get("add", ())):
-                if not {name, "ALL"} & allowed:
-                    yield f"the capability {name} is not in `allowedCapabilities`"
+            yield from self._privilege_violations(container.get("securityContext", {}))
+        shared = _shared_with_host(manifest)
         if shared and not self.allow_host_namespaces:
-            yield f"{shared[0]} needs `allowHostNamespaces`"
+            yield f"{shared} needs `allowHostNamespaces`"
+        yield from self._feature_violations(manifest)
+
+    def _path_violations(self, path: str) -> Iterator[str]:
+        is_inside = any(_normal(path).is_relative_to(root) for root in self.allowed_host_paths)
+        if not is_inside or ".." in Path(path).parts:
+            yield f"the hostPath {path} needs `allowHostPath`, or to be in `allowedHostPaths`"
+
+    def _privilege_violations(self, security: Mapping[str, Any]) -> Iterator[str]:
+        if security.get("privileged") and not self.allow_privileged:
+            yield "privileged containers need `allowPrivileged`"
+        allowed = set(map(_capability, self.allowed_capabilities))
+        added = security.get("capabilities", {}).get("add", ())
+        for name in map(_capability, added):
+            if name not in allowed and "ALL" not in allowed:
+                yield f"the capability {name} is not in `allowedCapabilities`"
+
+    def _feature_violations(self, manifest: Mapping[str, Any]) -> Iterator[str]:
+        """Refuse the unsafe uses of the features that are supported, and any use of the others."""
         supported = self.supported_features
-        if "sysctls" in supported and (problem := forbidden_sysctl(manifest)):
+        problem = forbidden_sysctl(manifest) if "sysctls" in supported else None
+        if problem:
             yield problem
-        for field, what in () if self.allow_privileged else _unconfined(manifest):
-            if field in supported:
-                yield f"{what} needs `allowPrivileged`"
-        for field, what in _special(manifest):
+        if not self.allow_privileged:
+            for field, what in _unconfined(manifest):
+                if field in supported:
+                    yield f"{what} needs `allowPrivileged`"
+        for field, what in _special_features(manifest):
             if field not in supported:
                 yield f"{what} is not supported"
 
@@ -74,29 +127,52 @@ def _capability(name: str) -> str:
     return name.upper().removeprefix("CAP_")
 
 
-def _special(manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Security and device features that a pod relies on: each field, and what is asked of it."""
+def _shared_with_host(manifest: Mapping[str, Any]) -> str | None:
+    """Return the first field by which a pod shares the host's namespaces or ports."""
+    for field in ("hostNetwork", "hostPID", "hostIPC"):
+        if manifest["spec"].get(field):
+            return field
+    for container in containers_of(manifest):
+        if any(port.get("hostPort") for port in container.get("ports", ())):
+            return "hostPort"
+    return None
+
+
+def _special_features(manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each security or device feature that a pod relies on: its field, and what is asked."""
     spec = manifest["spec"]
-    yield from ((name, name) for name in ("runtimeClassName", "resourceClaims") if spec.get(name))
+    for field in ("runtimeClassName", "resourceClaims"):
+        if spec.get(field):
+            yield field, field
     if spec.get("hostUsers") is False:
         yield "hostUsers", "hostUsers: false"
     for part in (spec, *containers_of(manifest)):
         security = part.get("securityContext", {})
-        yield from ((name, name) for name in ("sysctls", "seLinuxOptions") if security.get(name))
-        for name in ("seccompProfile", "appArmorProfile"):
-            if security.get(name, {}).get("type") == "Localhost":
-                yield name, f"a Localhost {name}"
-        if any(m.get("mountPropagation") == "Bidirectional" for m in part.get("volumeMounts", ())):
+        if security.get("sysctls"):
+            yield "sysctls", "sysctls"
+        if _selinux_options(security):
+            yield "seLinuxOptions", "seLinuxOptions"
+        for field in _PROFILES:
+            if security.get(field, {}).get("type") == "Localhost":
+                yield field, f"a Localhost {field}"
+        mounts = part.get("volumeMounts", ())
+        if any(mount.get("mountPropagation") == "Bidirectional" for mount in mounts):
             yield "mountPropagation", "Bidirectional mountPropagation"
 
 
 def _unconfined(manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Where a pod asks to be confined less than by default."""
+    """Yield each way in which a pod asks to be confined less than by default."""
     for part in (manifest["spec"], *containers_of(manifest)):
         security = part.get("securityContext", {})
-        for name in ("seccompProfile", "appArmorProfile"):
-            if security.get(name, {}).get("type") == "Unconfined":
-                yield name, f"an Unconfined {name}"
-        for key, value in security.get("seLinuxOptions", {}).items():
-            if value and key != "level" and not (key == "type" and value in _CONFINED_TYPES):
+        for field in _PROFILES:
+            if security.get(field, {}).get("type") == "Unconfined":
+                yield field, f"an Unconfined {field}"
+        for key, value in _selinux_options(security).items():
+            if not (key == "type" and value in _CONFINED_TYPES):
                 yield "seLinuxOptions", f"the SELinux {key} {value}"
+
+
+def _selinux_options(security: Mapping[str, Any]) -> dict[str, str]:
+    """Return the options that a pod's author has set. OpenShift gives every pod a level."""
+    options = security.get("seLinuxOptions", {})
+    return {key: value for key, value in options.items() if value and key != "level"}

@@ -1,17 +1,17 @@
-"""What a provider says about a node."""
+"""What a provider says about a node. `node/` turns it into the Node's labels and status."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from vknode import values
-from vknode.contract.answers import as_text
+from vknode.podspec import values
+from vknode.podspec.values import as_text
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class NodeCondition:
-    """A condition of the Node, such as `DiskPressure`. For Ready, see `ping` and `problem`."""
+    """This is a Node condition, such as `DiskPressure`. For Ready, see `ping` and `problem`."""
 
     type: str
     status: bool
@@ -28,25 +28,29 @@ class NodeCondition:
 
 @dataclass(frozen=True, kw_only=True)
 class NodeDescription:
-    """Facts about a node. Flags override them, and what a later description omits is removed.
+    """These are the facts about a node. Flags override them.
 
-    Raises ValueError for a value that Kubernetes would refuse.
+    What a later description omits is removed. A value that Kubernetes would refuse raises
+    ValueError.
     """
 
     capacity: Mapping[str, str] = field(default_factory=dict)
-    """Quantities by resource, such as `{"cpu": "8", "memory": "32Gi"}`. `pods` defaults to 110."""
+    """Give quantities, as in `{"cpu": "8", "memory": "32Gi"}`. `pods` defaults to 110."""
     labels: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
     conditions: Sequence[NodeCondition] = ()
     os: str = "linux"
     architecture: str = "amd64"
-    """As Kubernetes spells it, or as `platform.machine()` does."""
+    """Spell it as Kubernetes does, or as `platform.machine()` does."""
     provider_id: str = ""
     problem: str = ""
-    """Why this one node is not Ready, if so. A failing `ping` concerns all nodes."""
+    """This says why this one node is not Ready, if so. A failing `ping` concerns all nodes."""
+    _is_unreachable: bool = field(default=False, repr=False)
+    """If True, the simulated machine is lost, so nothing more is written about it or its pods."""
+    _lost_devices: frozenset[str] = field(default=frozenset(), repr=False)
 
     def __post_init__(self) -> None:
-        # Copies, so that a provider may go on changing the dict or list that it passed.
+        # These are copied, so that a provider may go on changing the dict or list that it passed.
         for name in ("capacity", "labels", "annotations"):
             copy = {key: str(value) for key, value in getattr(self, name).items()}
             object.__setattr__(self, name, copy)

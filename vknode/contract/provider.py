@@ -1,4 +1,7 @@
-"""The contract of a back end."""
+"""The contract of a back end: `BaseProvider`, and `Provider` for one that runs whole pods.
+
+`runtime.py` has the other kind. vknode calls both through `backend/client.py`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class _DefaultConfig:
-    """Imports pydantic only when it is read, so that the pod worker can run without it."""
+    """Imports pydantic only when `Config` is read, so that Slurm jobs can do without it."""
 
     def __get__(self, instance: object, owner: type) -> "type[BaseModel]":
         from vknode.contract.config import NoConfig
@@ -28,7 +31,10 @@ class _DefaultConfig:
 
 
 class BaseProvider(ABC):
-    """What `Provider` and `ContainerRuntime` share. One instance serves all of an agent's nodes.
+    """This is what `Provider` and `ContainerRuntime` share. One instance serves all of the nodes.
+
+    The attributes declare what the back end can do. Set them on the class or in `__init__`: vknode
+    reads them once, when that has returned.
 
     Methods run on the agent's event loop and must not block it. Each call has a deadline, at
     which it is cancelled. Calls for one run never overlap, and any of them may be repeated.
@@ -38,9 +44,9 @@ class BaseProvider(ABC):
     """
 
     Config: ClassVar["type[BaseModel]"] = cast("type[BaseModel]", _DefaultConfig())
-    """The pydantic model of `--provider-config`."""
+    """This is the pydantic model of `--provider-config`."""
     volume_kinds: Collection[str] = ()
-    """The kinds of volume that it can mount, as the pod spec spells them, or `"*"` among them for
+    """The back end can mount these kinds of volume, as the pod spec spells them. `"*"` stands for
     all. A pod with another kind waits, and says why. The default token mount needs none."""
     needs_files: bool = True
     """If False, volumes come with no files, and no token or pull secret is asked for."""
@@ -49,24 +55,42 @@ class BaseProvider(ABC):
     enforces_capacity: bool = False
     """If True, a pod that does not fit or match the node fails, as on a kubelet. That concerns
     pods that name their node, since the scheduler checks the others."""
+    simulates: bool = False
+    """Set it if pods only seem to run. A tainted node then takes only pods that tolerate its taint
+    by key, so that real work which tolerates everything is never reported as done."""
     poll_interval: float = 5
-    """Seconds between calls of `observe` for runs that `context.changed` has not named."""
-    min_poll_interval: float = 1
+    """A run that `context.changed` does not name is observed every so many seconds."""
+    min_poll_interval: float | None = None
     """Without a hint from `context.changed`, `observe` is never called more often than this, even
-    while runs are stopping. At its default it gives way to a shorter `poll_interval`."""
+    while runs are stopping. None stands for 1 s, or for `poll_interval` if that is shorter."""
     max_concurrent_starts: int | None = 16
-    """Calls of `start` in flight; None for any number. Waiting is not part of the deadline."""
-    repeats_stop: bool = True
-    """If False, a graceful `stop` that has returned is sent again only if the grace period shrinks
-    or the agent restarts. The kill is always repeated."""
+    """At most so many calls of `start` are in flight, or any number if it is None. The wait for a
+    turn is not part of a call's deadline."""
     idempotent_start: bool = False
-    """Whether it is harmless to start a key again after a crash of the agent, whatever the back
-    end has forgotten meanwhile. If not, vknode records each pod's start in the API first."""
+    """Set it if it is harmless to start a key again after a crash of the agent, whatever the back
+    end has forgotten meanwhile. Otherwise vknode records each pod's start in the API first."""
+    settling_time: float = 30
+    """A new run may take so many seconds to show in `observe`. Until a run has been observed
+    once, `Gone` is not believed for so long. Set 0 if the back end's answers are never stale."""
     call_timeout: float = 120
-    """The deadline of each call about runs, in seconds."""
+    """Each call about runs is cancelled after so many seconds."""
     survives_outage: bool = False
     """Set it if runs go on while `ping` fails. New pods then stay away, and none is evicted: the
-    Node stays Ready, and its `NetworkUnavailable` condition turns True with the cause."""
+    Node stays Ready, and its `NetworkUnavailable` condition turns True with the cause. Pods
+    that run to completion also outlast any outage of the agent, if it may patch pods."""
+
+    _mounts_claims: bool = False
+    """If True, a claim comes as the hostPath or local volume that it is bound to."""
+    _names_peers: bool = False
+    """If True, pods have no cluster DNS, and get the names of their peers in `Pod._peers`."""
+    _service_namespaces: Collection[str] = ()
+    """A pod with a network of its own may also call the Services of these namespaces."""
+    _runs_as_kubelet: bool = False
+    """If True, whatever runs a whole pod also carries out `fileKeyRef` and restart rules."""
+    _delegate: "BaseProvider | None" = None
+    """The pods that `_delegates` picks are treated as this other provider's declarations ask."""
+    _hint_for_missing: str = ""
+    """This is added to the message of a pod that waits for a Secret or a ConfigMap."""
 
     context: Context
 
@@ -84,31 +108,32 @@ class BaseProvider(ABC):
 
     @abstractmethod
     async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
-        """The state of each run, by key. A run that is left out keeps its last state."""
+        """Return the state of each run, by key. A run that is left out keeps its last state."""
 
     @abstractmethod
     async def stop(self, run: Run, grace: float) -> State | None:
         """Have the run end within `grace` seconds; 0 means kill. Return its state, if known.
 
-        Repeated until the run has ended (see `repeats_stop`), and also called for one that has
-        ended by itself or that may never have existed.
+        A graceful stop is sent again only if the grace period shrinks or the agent restarts. The
+        kill is repeated until the run has ended. This is also called for a run that has ended by
+        itself, or that may never have existed.
         """
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
-        """Why this pod may not start here, if so. Asked before any of its Secrets is read."""
+        """Say why this pod may not start here, if so. None of its Secrets has been read yet."""
         return None
 
     async def update(self, run: Run, pod: Pod) -> None:  # noqa: B027
         """Take in a change to a live pod: its files, tokens, labels, annotations or images.
 
-        `run` stands for the whole pod. Also called once for each pod adopted after a restart.
+        `run` stands for the whole pod. This is also called once for each pod that is adopted.
         """
 
     async def remove(self, run: Run) -> None:  # noqa: B027
         """Drop what is left of a stopped run, such as its logs."""
 
     async def discover(self) -> Iterable[Run]:
-        """Every run in the back end, with key and handle. vknode stops only its own orphans."""
+        """List every run in the back end, by key and handle. vknode stops only its own orphans."""
         return ()
 
     @asynccontextmanager
@@ -124,11 +149,11 @@ class BaseProvider(ABC):
         """Raise if the back end does not work. The message becomes the Node's reason."""
 
     async def describe_node(self, name: str) -> NodeDescription:
-        """Describe a node. Called at start, on `context.node_changed`, and now and then."""
+        """Describe a node. It is asked at start, on `context.node_changed`, and now and then."""
         return NodeDescription()
 
     def logs(self, run: Run, options: LogOptions) -> AsyncIterator[LogChunk]:
-        """An async generator of the container's output, oldest first."""
+        """Yield the container's output, oldest first. Write this as an async generator."""
         raise NotImplementedError
 
     async def exec(self, run: Run, command: Sequence[str], streams: Streams) -> int:
@@ -144,12 +169,32 @@ class BaseProvider(ABC):
         raise NotImplementedError
 
     async def stats(self, node: str, runs: Sequence[Run]) -> Stats:
-        """The usage of a node, and of `runs`, which are its running containers."""
+        """Return the usage of a node, and of `runs`, which are its running containers."""
+        raise NotImplementedError
+
+    def _delegates(self, manifest: Mapping[str, Any]) -> bool:
+        """Say whether a pod is left to `_delegate`. The answer may not change once it has begun."""
+        return False
+
+    def _ignores_missing(self, manifest: Mapping[str, Any]) -> bool:
+        """Say whether a pod starts without those of its Secrets and ConfigMaps that are missing."""
+        return False
+
+    def _has_own_network(self, manifest: Mapping[str, Any]) -> bool:
+        """Say whether a pod gets the network of `host/network/`, and so needs the agent's relay."""
+        return False
+
+    async def _why_no_pod_network(self) -> str | None:
+        """Try to make such a network. Return what the back end lacks for it, or None."""
+        raise NotImplementedError
+
+    async def _open_gateway(self, run: Run) -> ByteStream:
+        """Connect to the gateway of such a pod. Raise ConnectionError at once if it has none."""
         raise NotImplementedError
 
 
 class Provider(BaseProvider):
-    """A back end that runs whole pods. Implement `start`, `observe` and `stop`.
+    """This is a back end that runs whole pods. Implement `start`, `observe` and `stop`.
 
     vknode applies the restart policy, by starting an ended run again under a new key.
     """
@@ -158,14 +203,3 @@ class Provider(BaseProvider):
     """If False, a pod with init containers or sidecars waits, and says why."""
     runs_probes: bool = False
     """If False, a pod with probes or hooks runs, with a Warning that they are not carried out."""
-    settling_time: float = 30
-    """After a start with an unknown outcome, how many seconds `Gone` must last to be believed."""
-
-
-def stop_interval(provider: BaseProvider) -> float:
-    """The pause before `stop` is repeated. Calls for a run never overlap, so a poll must fit in."""
-    return max(5, 1.5 * provider.min_poll_interval)
-
-
-def overrides(provider: BaseProvider, method: str) -> bool:
-    return getattr(type(provider), method) is not getattr(BaseProvider, method)

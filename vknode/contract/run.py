@@ -1,4 +1,10 @@
-"""One attempt at running a pod, and how it is named."""
+"""A run, which is one attempt at a pod or a container, and the key that names it.
+
+    vk1-NODE-POD-ATTEMPT                     a pod's run; without the attempt, it is the *stem*
+    vk1-NODE-POD-ATTEMPT-POSITION-ATTEMPT    the run of one of its containers
+
+NODE is a hash of the cluster and the node's name, and POD is a hash of the pod's UID.
+"""
 
 import hashlib
 import re
@@ -13,41 +19,45 @@ _KEY = re.compile(r"((vk1-[0-9a-f]{10})-[0-9a-f]{16})-([0-9]{1,9})(?:-([0-9]{1,3
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Run:
-    """One attempt at a pod or, for a ContainerRuntime, at one container."""
+    """This is one attempt at a pod or, for a ContainerRuntime, at one container."""
 
     key: str
-    """Unique to the cluster, node, pod and attempt; a DNS label of at most 55 characters.
+    """This DNS label of at most 55 characters is unique to the cluster, node, pod and attempt.
 
     Name the back end's resources with it.
     """
     handle: str = ""
-    """The latest `handle` that the provider reported. After a crash it may be missing."""
+    """This is the latest `handle` that the provider reported. After a crash it may be missing."""
     node: str = ""
     container: str = ""
-    """The container's name, where the call is about one."""
+    """This names the container, if the call is about one."""
     manifest: Mapping[str, Any] | None = field(default=None, repr=False)
-    """The pod with its last published status, or None for an orphan. Never change it."""
+    """This is the pod with its last published status, or None for an orphan. Never change it."""
 
     @property
     def pod_key(self) -> str:
-        """The key of the run that stands for the whole pod, as in `open_sandbox`."""
-        return parts.pod_key if (parts := parse_key(self.key)) else self.key
+        """Return the key of the run that stands for the whole pod, as in `open_sandbox`."""
+        parts = parse_key(self.key)
+        return parts.pod_key if parts else self.key
 
     @property
     def attempt(self) -> int:
-        """How many attempts at this pod or container came before this one."""
-        if not (parts := parse_key(self.key)):
+        """Return how many attempts at this pod or container came before this one."""
+        parts = parse_key(self.key)
+        if not parts:
             return 0
         return parts.container[1] if parts.container else parts.attempt
 
 
 @dataclass(frozen=True)
 class KeyParts:
+    """These are the parts of a key. `attempt` is that of the pod."""
+
     node_prefix: str
     stem: str
     attempt: int
     container: tuple[int, int] | None
-    """Its position in the pod, and its own attempt."""
+    """A container's key also has its position in the pod, and its own attempt."""
 
     @property
     def pod_key(self) -> str:
@@ -55,11 +65,12 @@ class KeyParts:
 
 
 def node_prefix(owner: str, node: str) -> str:
+    """Return what every key of this node begins with."""
     return f"vk1-{_digest(f'{owner}/{node}')[:10]}"
 
 
 def pod_stem(owner: str, node: str, uid: str) -> str:
-    """A pod's key is this, a dash, and the attempt."""
+    """Return what every key of this pod begins with. A dash and the attempt follow."""
     return f"{node_prefix(owner, node)}-{_digest(uid)[:16]}"
 
 
@@ -68,11 +79,13 @@ def container_key(pod_key: str, position: int, attempt: int) -> str:
 
 
 def parse_key(key: str) -> KeyParts | None:
-    """None for a name that no vknode made."""
-    if not (match := _KEY.fullmatch(key)):
+    """Return the parts of a key, or None for a name that no vknode has made."""
+    match = _KEY.fullmatch(key)
+    if not match:
         return None
-    container = (int(match[4]), int(match[5])) if match[4] else None
-    return KeyParts(match[2], match[1], int(match[3]), container)
+    stem, prefix, attempt, position, container_attempt = match.groups()
+    container = (int(position), int(container_attempt)) if position else None
+    return KeyParts(prefix, stem, int(attempt), container)
 
 
 def _digest(text: str) -> str:

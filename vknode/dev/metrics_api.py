@@ -1,9 +1,10 @@
 """`metrics.k8s.io`, for `kubectl top` and autoscalers, as an aggregated API on loopback.
 
-The API server authorizes each request before it passes it on, and is the only caller let in.
+It stands in for metrics-server. An APIService tells the API server to pass requests for that group
+on to our port. The API server authorizes each request before it does so, and is the only caller
+let in. The figures come from the agent in this process, by way of `usage.py`.
 """
 
-import ssl
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,142 +14,200 @@ from aiohttp import web
 from anyio.abc import TaskStatus
 
 from vknode.agent import Agent, Work
+from vknode.dev.aggregated import API_SERVICES, failure, serving, tls_for_api_server_only
+from vknode.dev.control_plane.ports import LOOPBACK
 from vknode.dev.objects import apply, remove
 from vknode.dev.usage import measure
 from vknode.errors import explain
 from vknode.kube.client import Client
 from vknode.kube.objects import Object, conditions_of
-from vknode.label_selector import LabelSelector
+from vknode.podspec.label_selector import LabelSelector
 
-_GROUP, _VERSION = "metrics.k8s.io", "v1beta1"
-_API = f"{_GROUP}/{_VERSION}"
-_API_SERVICES, _API_SERVICE = "/apis/apiregistration.k8s.io/v1/apiservices", f"{_VERSION}.{_GROUP}"
-_SERVICE = {"namespace": "kube-system", "name": "vknode-metrics"}
+_GROUP = "metrics.k8s.io"
+_VERSIONS = ("v1", "v1beta1")
 _KINDS = {"nodes": "NodeMetrics", "pods": "PodMetrics"}
+
+_SERVICE = {"namespace": "kube-system", "name": "vknode-metrics"}
+
 _AVAILABLE_WAIT = 10
+_AVAILABLE_POLL_INTERVAL = 0.02
 
 
 async def serve(
     client: Client, agent: Agent, directory: Path, *, task_status: TaskStatus[None]
 ) -> None:
-    """Reports started once the API server passes requests on. `directory` has the keys."""
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(directory / "server.crt", directory / "server.key")
-    tls.load_verify_locations(directory / "front-proxy.crt")
-    tls.verify_mode = ssl.CERT_REQUIRED
-    app = web.Application()
-    app.router.add_get(f"/apis/{_API}", _discovery)
-    for path in ("{resource:nodes|pods}", "namespaces/{namespace}/{resource:pods}"):
-        for name in ("", "/{name}"):
-            app.router.add_get(f"/apis/{_API}/{path}{name}", partial(_answer, agent))
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
-        await _register(client, runner.addresses[0][1])
+    """Serve the API until cancelled, with the keys in the control plane's `directory`.
+
+    The task counts as started once the API server passes requests on.
+    """
+    async with serving(_application(agent), tls_for_api_server_only(directory)) as port:
+        await _register(client, port)
+        for version in _VERSIONS:
+            await _wait_until_available(client, version)
         task_status.started()
         await anyio.sleep_forever()
-    finally:
-        with anyio.move_on_after(0.3, shield=True):
-            await runner.cleanup()
 
 
 async def withdraw(client: Client) -> None:
-    """An aggregated API that does not answer would hold up discovery and namespaces' deletion."""
-    await remove(client, f"{_API_SERVICES}/{_API_SERVICE}", _is_ours)
+    """Delete the APIService, if an earlier run has left it.
+
+    An aggregated API that does not answer would hold up discovery and the deletion of namespaces.
+    """
+    for version in _VERSIONS:
+        await remove(client, _api_service(version), _is_ours)
+
+
+def _api_service(version: str) -> str:
+    return f"{API_SERVICES}/{version}.{_GROUP}"
 
 
 def _is_ours(api_service: Object) -> bool:
-    return bool(_SERVICE.items() <= (api_service["spec"].get("service") or {}).items())
+    service = api_service["spec"].get("service") or {}
+    return bool(_SERVICE.items() <= service.items())
+
+
+def _application(agent: Agent) -> web.Application:
+    root = f"/apis/{_GROUP}/{{version:{'|'.join(_VERSIONS)}}}"
+    answer = partial(_answer, agent)
+    app = web.Application()
+    app.router.add_get(root, _discovery)
+    for collection in ("{resource:nodes|pods}", "namespaces/{namespace}/{resource:pods}"):
+        app.router.add_get(f"{root}/{collection}", answer)
+        app.router.add_get(f"{root}/{collection}/{{name}}", answer)
+    return app
 
 
 async def _register(client: Client, port: int) -> None:
-    service = {"metadata": _SERVICE, "spec": {"type": "ExternalName", "externalName": "127.0.0.1"}}
+    """Tell the API server to pass requests on to our port."""
+    # An APIService must name a Service, and only one of this type can lead to loopback.
+    service = {"metadata": _SERVICE, "spec": {"type": "ExternalName", "externalName": LOOPBACK}}
     await apply(client, f"/api/v1/namespaces/{_SERVICE['namespace']}/services", service)
     spec = {
         "group": _GROUP,
-        "version": _VERSION,
         "service": _SERVICE | {"port": port},
         "insecureSkipTLSVerify": True,
+        # These two are required, and have the values that metrics-server gives them.
         "groupPriorityMinimum": 100,
         "versionPriority": 100,
     }
-    await apply(client, _API_SERVICES, {"metadata": {"name": _API_SERVICE}, "spec": spec})
+    for version in _VERSIONS:
+        metadata = {"name": f"{version}.{_GROUP}"}
+        await apply(
+            client, API_SERVICES, {"metadata": metadata, "spec": spec | {"version": version}}
+        )
+
+
+async def _wait_until_available(client: Client, version: str) -> None:
+    """Wait for the API server to have reached us. If that takes long, the session goes on."""
     with anyio.move_on_after(_AVAILABLE_WAIT):
-        while not await _is_available(client):  # noqa: ASYNC110
-            await anyio.sleep(0.02)
+        while not await _is_available(client, version):  # noqa: ASYNC110
+            await anyio.sleep(_AVAILABLE_POLL_INTERVAL)
 
 
-async def _is_available(client: Client) -> bool:
-    conditions = conditions_of(await client.get(f"{_API_SERVICES}/{_API_SERVICE}"))
-    return bool(conditions.get("Available", {}).get("status") == "True")
+async def _is_available(client: Client, version: str) -> bool:
+    conditions = conditions_of(await client.get(_api_service(version)))
+    available = conditions.get("Available", {})
+    return bool(available.get("status") == "True")
 
 
-async def _discovery(_: web.Request) -> web.Response:
+async def _discovery(request: web.Request) -> web.Response:
+    """Answer with the resources that this API has."""
     resources = [
-        {"name": name, "singularName": "", "kind": kind, "namespaced": name == "pods"}
-        | {"verbs": ["get", "list"]}
+        {
+            "name": name,
+            "singularName": "",
+            "kind": kind,
+            "namespaced": name == "pods",
+            "verbs": ["get", "list"],
+        }
         for name, kind in _KINDS.items()
     ]
     return web.json_response(
         {
             "apiVersion": "v1",
             "kind": "APIResourceList",
-            "groupVersion": _API,
+            "groupVersion": _api_version(request),
             "resources": resources,
         }
     )
 
 
 async def _answer(agent: Agent, request: web.Request) -> web.Response:
-    resource, name = request.match_info["resource"], request.match_info.get("name")
+    """Answer a get or a list of the metrics of nodes or pods."""
+    resource = request.match_info["resource"]
+    name = request.match_info.get("name")
+    kind = _KINDS[resource]
     if "watch" in request.query:
-        return _failure(405, "MethodNotAllowed", "metrics cannot be watched")
+        return failure(405, "MethodNotAllowed", "metrics cannot be watched")
     try:
-        wanted = _filter(request)
+        wanted = _filter_of(request)
     except ValueError as error:
-        return _failure(400, "BadRequest", str(error))
+        return failure(400, "BadRequest", str(error))
     try:
-        select = _nodes if resource == "nodes" else _pods
-        items = await select(agent.work, wanted) if agent.work else []
+        found = await _metrics(agent, resource, wanted)
     except Exception as error:
-        return _failure(503, "ServiceUnavailable", f"the provider's stats: {explain(error)}")
-    if name and not items:
-        return _failure(404, "NotFound", f'{_KINDS[resource].lower()}.{_GROUP} "{name}" not found')
-    items = [{"apiVersion": _API} | item for item in items]
-    whole = {"apiVersion": _API, "kind": f"{_KINDS[resource]}List", "metadata": {}, "items": items}
-    return web.json_response(items[0] if name else whole)
+        return failure(503, "ServiceUnavailable", f"the provider's stats: {explain(error)}")
+
+    items = [{"apiVersion": _api_version(request)} | item for item in found]
+    if not name:
+        return web.json_response(
+            {
+                "apiVersion": _api_version(request),
+                "kind": f"{kind}List",
+                "metadata": {},
+                "items": items,
+            }
+        )
+    if not items:
+        return failure(404, "NotFound", f'{kind.lower()}.{_GROUP} "{name}" not found')
+    return web.json_response(items[0])
 
 
-def _filter(request: web.Request) -> Callable[[Object], bool]:
-    labels, fields = (
-        LabelSelector(request.query.get(key, "")) for key in ("labelSelector", "fieldSelector")
-    )
-    place = {key: text for key, text in request.match_info.items() if key != "resource"}
+def _api_version(request: web.Request) -> str:
+    return f"{_GROUP}/{request.match_info['version']}"
+
+
+def _filter_of(request: web.Request) -> Callable[[Object], bool]:
+    """Return a test of whether a request asks for an object. Raises ValueError."""
+    label_selector = LabelSelector(request.query.get("labelSelector", ""))
+    # A field selector has the syntax of a label selector, with fields for keys.
+    field_selector = LabelSelector(request.query.get("fieldSelector", ""))
+    # The path may give a name and a namespace, under the keys that they have in metadata.
+    from_path = {
+        key: text for key, text in request.match_info.items() if key in ("namespace", "name")
+    }
 
     def wanted(obj: Object) -> bool:
         metadata = obj["metadata"]
-        values = {f"metadata.{key}": metadata.get(key, "") for key in ("name", "namespace")}
+        fields = {f"metadata.{key}": metadata.get(key, "") for key in ("name", "namespace")}
         return (
-            place.items() <= metadata.items()
-            and labels.matches(metadata.get("labels", {}))
-            and fields.matches(values)
+            from_path.items() <= metadata.items()
+            and label_selector.matches(metadata.get("labels", {}))
+            and field_selector.matches(fields)
         )
 
     return wanted
 
 
-async def _nodes(work: Work, wanted: Callable[[Object], bool]) -> list[Object]:
+async def _metrics(agent: Agent, resource: str, wanted: Callable[[Object], bool]) -> list[Object]:
+    if not agent.work:
+        return []
+    if resource == "nodes":
+        return await _node_metrics(agent.work, wanted)
+    return await _pod_metrics(agent.work, wanted)
+
+
+async def _node_metrics(work: Work, wanted: Callable[[Object], bool]) -> list[Object]:
     nodes = {name: node for name, node in work.provider.nodes.items() if node and wanted(node)}
-    return [found.of_node(nodes[found.last.node]) for found in await measure(work, nodes)]
+    measurements = await measure(work, nodes)
+    return [measurement.of_node(nodes[measurement.last.node]) for measurement in measurements]
 
 
-async def _pods(work: Work, wanted: Callable[[Object], bool]) -> list[Object]:
+async def _pod_metrics(work: Work, wanted: Callable[[Object], bool]) -> list[Object]:
+    """Return the metrics of the wanted pods. Only the nodes that have such a pod are measured."""
     runs = (run for node in work.pods.nodes for run in work.pods.runs_on(node))
     nodes = {run.node for run in runs if wanted(dict(run.manifest or {}))}
-    return [pod for found in await measure(work, nodes) for pod in found.of_pods() if wanted(pod)]
-
-
-def _failure(code: int, reason: str, message: str) -> web.Response:
-    status = {"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code}
-    return web.json_response(status | {"reason": reason, "message": message}, status=code)
+    found: list[Object] = []
+    for measurement in await measure(work, nodes):
+        found += filter(wanted, measurement.of_pods())
+    return found

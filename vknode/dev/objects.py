@@ -1,4 +1,8 @@
-"""What the add-ons do with objects: put one in place, remove it, or follow a collection."""
+"""What the add-ons do with objects: put one in place, remove it, or follow a collection.
+
+A kept cluster still has the objects of earlier runs, and those that the user has made. So `apply`
+and `remove` assume nothing about what is there.
+"""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -19,6 +23,7 @@ _WORKERS = 8
 
 
 async def apply(client: Client, collection: str, obj: Object) -> None:
+    """Create an object, or patch the one that has its name."""
     try:
         await client.create(collection, obj)
     except Conflict:  # an earlier run has left it
@@ -26,8 +31,9 @@ async def apply(client: Client, collection: str, obj: Object) -> None:
 
 
 async def remove(client: Client, path: str, is_ours: Callable[[Object], bool]) -> None:
-    """Delete it, if it exists and is not a user's own of that name."""
-    if (obj := await client.find(path)) and is_ours(obj):
+    """Delete an object, if it exists and is not one that the user has made under that name."""
+    obj = await client.find(path)
+    if obj and is_ours(obj):
         with suppress(NotFound):
             await client.delete(path, uid_of(obj))
 
@@ -36,14 +42,17 @@ async def follow(
     connection: Connection, path: str, reconcile: Callable[[Client, Object], Awaitable[None]]
 ) -> None:
     """Call `reconcile` for each object whenever it changes, and again after an ApiError."""
-    workers, failures = Controller[str](_WORKERS), FailureLog("dev.write", path=path)
+    workers = Controller[str](_WORKERS)
+    failures = FailureLog("dev.write", path=path)
     informer = Informer(connection.watches, path, {}, lambda uid, _: workers.queue.add(uid), uid_of)
 
     async def work(uid: str) -> Result:
+        obj = informer.objects.get(uid)
+        if not obj:
+            return Result.DONE
         try:
-            if obj := informer.objects.get(uid):
-                with suppress(Conflict, NotFound):  # the watch brings the news
-                    await reconcile(connection.requests, obj)
+            with suppress(Conflict, NotFound):  # the watch brings the news
+                await reconcile(connection.requests, obj)
         except ApiError as error:
             failures.failed(str(error))
             return Result.ERROR

@@ -1,4 +1,8 @@
-"""Turning a kubeconfig entry into what a request needs: a header and TLS settings."""
+"""Turning a kubeconfig's entries into what a request needs: a header, TLS settings and a proxy.
+
+Credentials are a snapshot. Token files change and the tokens of plugins expire, so each snapshot
+says how long it is fresh, and `connection.py` loads another in time.
+"""
 
 import base64
 import json
@@ -18,7 +22,9 @@ from vknode.kube.proxies import proxy_for
 
 _REREAD_FILES = 60
 _PLUGIN_TIMEOUT = 60
-_CLUSTER_INFO = (
+_RENEW_AT = 0.8  # of the time that a plugin's credentials have left
+_KEYS_THAT_OVERRIDE_A_PLUGIN = frozenset({"token", "client-certificate", "client-certificate-data"})
+_CLUSTER_INFO_KEYS = (
     "server",
     "tls-server-name",
     "insecure-skip-tls-verify",
@@ -29,14 +35,18 @@ _CLUSTER_INFO = (
 
 @dataclass(frozen=True)
 class Credentials:
+    """This is all that a request needs to reach the API server and to be known by it."""
+
     headers: dict[str, str] = field(repr=False)
     tls: TlsConfig
-    """When this changes, existing connections must be replaced."""
+    """When the TLS settings change, existing connections must be replaced."""
     proxy: str | None = field(repr=False)
     fresh_for: float = field(compare=False)
+    """The credentials should be loaded again after this many seconds."""
 
 
 async def load_credentials(target: Target) -> Credentials:
+    """Read the files that a target names, and run its credential plugin if it has one."""
     user, fresh_for = await _current_user(target)
     tls = TlsConfig(
         ca=_pem(target.cluster, "certificate-authority"),
@@ -45,87 +55,98 @@ async def load_credentials(target: Target) -> Credentials:
         server_name=target.cluster.get("tls-server-name"),
         insecure=target.cluster.get("insecure-skip-tls-verify") is True,
     )
-    tls.context()  # so that a half-written certificate never replaces a good one
+    tls.context()  # this raises, so that a half-written certificate never replaces a good one
     return Credentials(_headers(user), tls, proxy_for(target), fresh_for)
 
 
 def _headers(user: Object) -> dict[str, str]:
-    if token := user.get("token"):
-        return {"Authorization": f"Bearer {token}"}
-    if name := user.get("username"):
-        login = base64.b64encode(f"{name}:{user.get('password', '')}".encode())
-        return {"Authorization": f"Basic {login.decode()}"}
+    if user.get("token"):
+        return {"Authorization": f"Bearer {user['token']}"}
+    if user.get("username"):
+        login = f"{user['username']}:{user.get('password', '')}"
+        encoded = base64.b64encode(login.encode()).decode()
+        return {"Authorization": f"Basic {encoded}"}
     return {}
 
 
 def _pem(entry: Object, key: str) -> bytes:
-    """The value of `KEY-data`, else the content of the file `KEY`."""
-    if inline := entry.get(f"{key}-data"):
+    """Return the value of `KEY-data`, else the content of the file `KEY`, else no bytes."""
+    inline = entry.get(f"{key}-data")
+    if inline:
         return base64.b64decode(inline)
-    return Path(entry[key]).read_bytes() if key in entry else b""
+    if key in entry:
+        return Path(entry[key]).read_bytes()
+    return b""
 
 
 async def _current_user(target: Target) -> tuple[Object, float]:
-    """The user entry with everything that can expire replaced by its present value."""
+    """Return the user entry as it stands now, and the seconds for which that is fresh.
+
+    Whatever can expire is replaced by its present value, as a plain token or an inline certificate.
+    """
     user = dict(target.user)
     if "tokenFile" in user:
         user["token"] = _token_from_file(user)
-    # Refreshing an OIDC token would use up the refresh token that kubectl has stored.
-    if provider := user.pop("auth-provider", None):
-        user["token"] = (provider.get("config") or {}).get("id-token") or ""
+    auth_provider = user.pop("auth-provider", None)
+    if auth_provider:
+        # Refreshing an OIDC token would use up the refresh token that kubectl has stored.
+        config = auth_provider.get("config") or {}
+        user["token"] = config.get("id-token") or ""
     if "token" in user:
         user["token"] = str(user["token"]).strip()
-    plugin = user.pop("exec", None)
-    if not plugin or user.keys() & {"token", "client-certificate", "client-certificate-data"}:
-        return user, _REREAD_FILES
 
+    plugin = user.pop("exec", None)
+    if not plugin or user.keys() & _KEYS_THAT_OVERRIDE_A_PLUGIN:
+        return user, _REREAD_FILES
     status = await _run_plugin(plugin, target.cluster)
     user["token"] = status.get("token")
-    for key, given in ("certificate", "clientCertificateData"), ("key", "clientKeyData"):
-        user[f"client-{key}-data"] = base64.b64encode((status.get(given) or "").encode())
-    if not (expiry := status.get("expirationTimestamp")):
-        return user, math.inf
-    return user, 0.8 * (datetime.fromisoformat(expiry) - datetime.now(UTC)).total_seconds()
+    user["client-certificate-data"] = _as_inline(status.get("clientCertificateData"))
+    user["client-key-data"] = _as_inline(status.get("clientKeyData"))
+    return user, _seconds_until_renewal(status.get("expirationTimestamp"))
 
 
 def _token_from_file(user: Object) -> str:
-    """As in kubectl, `token` is used while the file is missing or empty."""
+    """Read a user's `tokenFile`. As in kubectl, `token` is used while it is missing or empty."""
     try:
-        if token := Path(user["tokenFile"]).read_text("utf-8-sig").strip():
-            return token
-        raise OSError(f"the tokenFile {user['tokenFile']} is empty")
+        token = Path(user["tokenFile"]).read_text("utf-8-sig").strip()
+        if not token:
+            raise OSError(f"the tokenFile {user['tokenFile']} is empty")
     except OSError:
         if "token" not in user:
             raise
         return str(user["token"])
+    return token
 
 
-def _cluster_info(cluster: Object) -> Object:
-    """What a plugin with `provideClusterInfo` is told."""
-    info = {key: value for key, value in cluster.items() if key in _CLUSTER_INFO}
-    if ca := _pem(cluster, "certificate-authority"):
-        info["certificate-authority-data"] = base64.b64encode(ca).decode()
-    for extension in cluster.get("extensions", ()):
-        if extension.get("name") == "client.authentication.k8s.io/exec":
-            info["config"] = extension.get("extension")
-    return info
+def _as_inline(pem: str | None) -> bytes:
+    """Encode the PEM text from a plugin as a kubeconfig's `-data` keys have it."""
+    return base64.b64encode((pem or "").encode())
+
+
+def _seconds_until_renewal(expiry: str | None) -> float:
+    if not expiry:
+        return math.inf
+    time_left = datetime.fromisoformat(expiry) - datetime.now(UTC)
+    return _RENEW_AT * time_left.total_seconds()
 
 
 async def _run_plugin(plugin: Object, cluster: Object) -> Object:
-    """Run a credential plugin. The library's own runner would leave one that hangs alive."""
-    spec: Object = {"interactive": False}
-    if plugin.get("provideClusterInfo"):
-        spec["cluster"] = _cluster_info(cluster)
-    request = {"apiVersion": plugin.get("apiVersion"), "kind": "ExecCredential", "spec": spec}
-    variables = {entry["name"]: str(entry.get("value") or "") for entry in plugin.get("env") or ()}
+    """Run a credential plugin, and return the status of the ExecCredential that it prints.
+
+    kubernetes_asyncio has a runner of its own, but that would leave a plugin that hangs alive.
+    """
+    request = _plugin_request(plugin, cluster)
+    environment = dict(os.environ)
+    for variable in plugin.get("env") or ():
+        environment[variable["name"]] = str(variable.get("value") or "")
     try:
+        environment["KUBERNETES_EXEC_INFO"] = json.dumps(request)
+        arguments = [str(argument) for argument in plugin.get("args") or ()]
         with anyio.fail_after(_PLUGIN_TIMEOUT):
-            done = await anyio.run_process(
-                [plugin["command"], *map(str, plugin.get("args") or ())],
-                stdin=subprocess.DEVNULL,
-                env={**os.environ, **variables, "KUBERNETES_EXEC_INFO": json.dumps(request)},
+            finished = await anyio.run_process(
+                [plugin["command"], *arguments], stdin=subprocess.DEVNULL, env=environment
             )
-        return dict(json.loads(done.stdout)["status"])
+        return dict(json.loads(finished.stdout)["status"])
     except TimeoutError:
         problem = f"gave no answer within {_PLUGIN_TIMEOUT}s"
     except OSError as error:
@@ -135,3 +156,23 @@ async def _run_plugin(plugin: Object, cluster: Object) -> Object:
     except (ValueError, LookupError, TypeError):
         problem = "did not print an ExecCredential"
     raise RuntimeError(f"the credential plugin {plugin['command']} {problem}".strip())
+
+
+def _plugin_request(plugin: Object, cluster: Object) -> Object:
+    """Return the ExecCredential that tells a plugin what is wanted of it."""
+    spec: Object = {"interactive": False}
+    if plugin.get("provideClusterInfo"):
+        spec["cluster"] = _cluster_info(cluster)
+    return {"apiVersion": plugin.get("apiVersion"), "kind": "ExecCredential", "spec": spec}
+
+
+def _cluster_info(cluster: Object) -> Object:
+    """Return what a plugin with `provideClusterInfo` is told about the cluster."""
+    info = {key: value for key, value in cluster.items() if key in _CLUSTER_INFO_KEYS}
+    ca = _pem(cluster, "certificate-authority")
+    if ca:
+        info["certificate-authority-data"] = base64.b64encode(ca).decode()
+    for extension in cluster.get("extensions", ()):
+        if extension.get("name") == "client.authentication.k8s.io/exec":
+            info["config"] = extension.get("extension")
+    return info

@@ -1,4 +1,8 @@
-"""A pool of connections to the API server, with kubectl's rules for TLS and proxies."""
+"""A pool of connections to the API server, with kubectl's rules for TLS and proxies.
+
+A pool's settings never change. To reconnect, or to use a new certificate, `client.py` replaces its
+whole pool. The pool sets no limit on its connections, since the client limits its own requests.
+"""
 
 import ssl
 from dataclasses import dataclass, field
@@ -6,37 +10,41 @@ from typing import Any
 
 import aiohttp
 
-from vknode import pki
 from vknode.kube.library import RESTClientObject
+from vknode.system import pki
 
 
 @dataclass(frozen=True)
 class TlsConfig:
+    """These are a client's TLS settings. Certificates and the key are PEM, or empty if absent."""
+
     ca: bytes = field(repr=False)
-    """Empty for the system's."""
+    """Without a CA of its own, the client trusts those of the system."""
     certificate: bytes = field(repr=False)
     key: bytes = field(repr=False)
     server_name: str | None
     insecure: bool
 
     def context(self) -> ssl.SSLContext:
-        """Raises OSError or ValueError for a certificate or a key that cannot be used."""
+        """Build an SSL context, or raise OSError or ValueError for a bad certificate or key."""
         context = _NamingContext(ssl.PROTOCOL_TLS_CLIENT)
         context.server_name = self.server_name
         if self.insecure:
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
         elif self.ca:
             pki.trust(context, self.ca)
         else:
             context.load_default_certs()
         if self.certificate:
             with pki.as_file(self.certificate) as certificate, pki.as_file(self.key) as key:
+                # With no password at all, OpenSSL would prompt for that of an encrypted key.
                 context.load_cert_chain(certificate, key, password="")
         return context
 
 
 class _NamingContext(ssl.SSLContext):
-    """Carries `tls-server-name` itself, since the SOCKS connector drops a request's."""
+    """This context applies `tls-server-name` itself, as the SOCKS connector drops a request's."""
 
     server_name: str | None = None
 
@@ -47,16 +55,23 @@ class _NamingContext(ssl.SSLContext):
 
 
 class Pool(RESTClientObject):  # type: ignore[misc]
-    """The library's transport. Its own constructor takes neither a TLS context nor a connector."""
+    """A pool is kubernetes_asyncio's transport, over an aiohttp session that we set up.
 
-    proxy_headers = server_hostname = None
+    The library's constructor takes neither a TLS context nor a connector, so it is not called. This
+    class sets the attributes that the library's `request` reads.
+    """
+
+    proxy_headers = None
+    server_hostname = None
 
     def __init__(self, tls: TlsConfig, proxy: str | None) -> None:
         connector: aiohttp.BaseConnector
         if proxy and proxy.lower().startswith("socks5"):
             from vknode.kube.socks import socks_connector
 
-            connector, self.proxy = socks_connector(proxy, tls.context()), None
+            connector = socks_connector(proxy, tls.context())
+            self.proxy = None  # a request names only an HTTP proxy
         else:
-            connector, self.proxy = aiohttp.TCPConnector(limit=0, ssl=tls.context()), proxy
+            connector = aiohttp.TCPConnector(limit=0, ssl=tls.context())
+            self.proxy = proxy
         self.pool_manager = aiohttp.ClientSession(connector=connector)

@@ -1,4 +1,7 @@
-"""Connections through a SOCKS5 proxy. Import it only when there is one."""
+"""Connections through a SOCKS5 proxy.
+
+Few agents have one, so `pool.py` imports this module, and with it aiohttp_socks, only when needed.
+"""
 
 import ssl
 from typing import Any
@@ -7,7 +10,9 @@ import aiohttp
 from aiohttp_socks import ProxyConnectionError, ProxyConnector, ProxyError, ProxyTimeoutError
 
 
-class _Connector(ProxyConnector):
+class _SocksConnector(ProxyConnector):
+    """This connector reports a proxy's failure as an OSError, like any other failure to connect."""
+
     async def connect(self, *arguments: Any, **options: Any) -> Any:
         try:
             return await super().connect(*arguments, **options)
@@ -16,6 +21,6 @@ class _Connector(ProxyConnector):
 
 
 def socks_connector(url: str, context: ssl.SSLContext) -> aiohttp.BaseConnector:
-    """The proxy resolves the server's name, for `socks5` and `socks5h` alike."""
-    address = url.partition("://")[2]
-    return _Connector.from_url(f"socks5://{address}", rdns=True, ssl=context, limit=0)
+    """Return a connector whose proxy resolves the server's name, for `socks5` as for `socks5h`."""
+    _, _, address = url.partition("://")
+    return _SocksConnector.from_url(f"socks5://{address}", rdns=True, ssl=context, limit=0)

@@ -1,4 +1,8 @@
-"""When in each interval a node renews, so that a fleet's renewals are spread out."""
+"""This module spreads the periodic work of many nodes over each interval.
+
+Each node of a fleet has a phase, which is its fixed place in every interval. A node's Lease, its
+description and its status all follow its schedule; see `controller.py`.
+"""
 
 import math
 import random
@@ -6,31 +10,38 @@ from dataclasses import dataclass
 
 from vknode.telemetry.failures import Throttled
 
-_TICKS = 40  # in an interval. Renewals that share a tick share the cost of waking the process
+# An interval has this many ticks. Renewals that share a tick share the cost of waking the process.
+_TICKS = 40
+_MOST_JITTER = 1.04  # a kubelet's
 
 
 @dataclass(frozen=True, slots=True)
 class RenewalSchedule:
-    """The defaults are for an agent with a single node."""
+    """This says when a node takes its turns. The defaults are for an agent with a single node."""
 
     phase: float | None = None
-    """The node's offset within each interval, from 0 to 1."""
+    """This is the node's offset within each interval, from 0 to 1."""
     log: Throttled | None = None
+    """The nodes of a fleet share this log, so that they do not all repeat the same line."""
 
     def next_turn(self, last: float, interval: float, slack: float = math.inf) -> float:
-        """An interval after `last`, moved to the node's phase.
+        """Return the time that is an interval after `last`, moved to the node's phase.
 
-        That makes it later by at most half an interval or `slack`, whichever is less.
+        The move makes it later by at most half an interval or `slack`, whichever is less.
         """
         if self.phase is None:
             return last + interval
         earliest = last + min(interval / 2, slack)
         phase = math.floor(self.phase * _TICKS) / _TICKS
-        return (math.ceil(earliest / interval - phase) + phase) * interval
+        whole_intervals = math.ceil(earliest / interval - phase)
+        return (whole_intervals + phase) * interval
 
     def jittered(self, interval: float) -> float:
-        """A single node has no phase, so jitter spreads the renewals of many agents."""
-        return interval * random.uniform(1, 1.04) if self.phase is None else interval
+        """Lengthen the interval of a node with no phase at random, to spread out many agents."""
+        if self.phase is None:
+            return interval * random.uniform(1, _MOST_JITTER)
+        return interval
 
 
 ALONE = RenewalSchedule()
+"""This is the schedule of an agent's only node."""

@@ -1,87 +1,118 @@
-"""Why a pod may not run here.
+"""The reasons for which a pod may not run here. No I/O. `gate.py` asks for them.
 
 A pod that does not fit or match the node fails, as on a kubelet, so that its owner tries elsewhere.
-Any other waits: the scheduler would send each replacement here again, without end.
+That is a `Rejection`. Any other is `Held`, and waits: the scheduler would send each replacement
+here again, without end.
+
+A new reason that holds for every provider belongs in `refusal`. One that concerns a single provider
+belongs in that provider's own `refusal` method.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
-from vknode.contract.pod import containers_of
-from vknode.contract.provider import overrides
-from vknode.contract.state import Blocked
+from vknode.backend.capabilities import Capabilities
+from vknode.backend.client import ProviderClient
+from vknode.contract.state import Held
 from vknode.errors import explain
-from vknode.kube.objects import Object
+from vknode.kube.objects import Object, phase_of
 from vknode.pods.fields import field_warnings
-from vknode.pods.fit import Footprint, misfits, missing_resources
+from vknode.pods.fit import (
+    Footprint,
+    misfits,
+    misfits_of_pod_alone,
+    missing_resources,
+    resources_by_dra,
+)
 from vknode.pods.resolve.volumes import is_default_token, kind_of, mountable
 from vknode.pods.status.pod import Rejection
-from vknode.provider_client import ProviderClient
-from vknode.runtime.base import ContainerRuntime
-from vknode.runtime.handlers import handlers_of
+from vknode.pods.taints import TaintRules, is_daemon
+from vknode.podspec.containers import containers_of, handlers_of
+
+
+def not_tolerated(
+    manifest: Object, node: Object, taints: TaintRules, capabilities: Capabilities
+) -> Held | None:
+    """Hold a new pod that did not ask for this node, if it is a daemon or would be simulated."""
+    if not (capabilities.simulates or is_daemon(manifest)):
+        return None
+    key = taints.unnamed_key(manifest, node)
+    if not key:
+        return None
+    subject = "this node only simulates pods, so a pod" if capabilities.simulates else "a DaemonSet"
+    message = f"{subject} runs here only if it tolerates {key} by key"
+    return Held(reason="NotTolerated", message=message)
 
 
 def refusal(
-    pod: Object,
-    node: Object,
-    our_taints: Collection[str],
-    provider: ProviderClient,
-    others: Collection[Footprint] | None,
-) -> Blocked | Rejection | None:
-    """The first reason that applies. `others` is None if the pod's fit is not to be checked."""
-    if taint := _evaded_taint(pod, node, our_taints):
-        message = f"a DaemonSet runs on this virtual node only if it tolerates {taint} by key"
-        return Blocked(reason="NotTolerated", message=message)
-    for reason, message in misfits(pod, node, others) if others is not None else ():
+    manifest: Object, node: Object, provider: ProviderClient, others: Collection[Footprint] | None
+) -> Held | Rejection | None:
+    """Return the first reason for which the pod may not run, if there is one.
+
+    `others` is the room that the node's other pods take, or None if the fit is not to be checked.
+    """
+    capabilities = provider.capabilities_for(manifest)
+    problems: Iterable[tuple[str, str]] = ()
+    if others is not None:
+        problems = misfits(manifest, node, others)
+    elif capabilities.simulates and phase_of(manifest) != "Running":
+        problems = misfits_of_pod_alone(manifest, node)
+    for reason, message in problems:
         return Rejection(reason, f"Pod was rejected: {message}")
-    if features := ", ".join(_undeclared(pod, provider)):
-        message = f"provider {provider.spec.name} does not support {features}"
-        return Blocked(reason="Unsupported", message=message)
-    if refused := provider_refusal(pod, provider):
+    features = ", ".join(_unsupported_features(manifest, capabilities))
+    if features:
+        message = f"provider {provider.name} does not support {features}"
+        return Held(reason="Unsupported", message=message)
+    refused = provider_refusal(manifest, provider)
+    if refused:
         return refused
-    if others is not None and (missing := missing_resources(pod, node)):
-        return Blocked(reason="Refused", message=f"the node has no {', '.join(missing)}")
+    if others is not None:
+        missing = missing_resources(manifest, node)
+        if capabilities.simulates:
+            missing = sorted(set(missing) - resources_by_dra(manifest))
+        if missing:
+            return Held(reason="Refused", message=f"the node has no {', '.join(missing)}")
     return None
 
 
-def provider_refusal(pod: Object, provider: ProviderClient) -> Blocked | None:
-    """Asked again before each container's start: this agent may be stricter than the last."""
-    name, runtime = provider.spec.name, provider.runtime
-    try:
-        why = (runtime and next(_beyond(runtime, pod), None)) or provider.refusal(pod)
-    except Exception as error:
-        return Blocked(reason="ProviderError", message=explain(error))
-    message = f"provider {name} refuses the pod: {why}"
-    return Blocked(reason="Refused", message=message) if why else None
+def provider_refusal(manifest: Object, provider: ProviderClient) -> Held | None:
+    """Return the provider's own reason, if it has one.
 
-
-def ignored(pod: Object, provider: ProviderClient) -> Iterator[tuple[str, str]]:
-    """Warnings about what will not be carried out, though the pod may run."""
-    name = provider.spec.name
-    if not provider.declared.runs_probes and any(any(handlers_of(c)) for c in containers_of(pod)):
-        yield "ProbesIgnored", f"provider {name} does not carry out probes or lifecycle hooks"
-    yield from field_warnings(pod, name)
-
-
-def _evaded_taint(pod: Object, node: Object, ours: Collection[str]) -> str | None:
-    """Agents such as kube-proxy tolerate everything, but were never meant for a virtual node."""
-    if all(owner["kind"] != "DaemonSet" for owner in pod["metadata"].get("ownerReferences", ())):
+    This is asked again before each container's start, since this agent may be stricter than the one
+    that admitted the pod.
+    """
+    why: str | None
+    if provider.capabilities.refuses_exec_handlers and _has_exec_handler(manifest):
+        why = "exec probes and hooks are not supported"
+    else:
+        try:
+            why = provider.refusal(manifest)
+        except Exception as error:
+            return Held(reason="ProviderError", message=explain(error))
+    if not why:
         return None
-    tolerated = {toleration.get("key") for toleration in pod["spec"].get("tolerations", ())}
-    keys = (taint["key"] for taint in node["spec"].get("taints", ()))
-    return next((key for key in keys if key in ours and key not in tolerated), None)
+    return Held(reason="Refused", message=f"provider {provider.name} refuses the pod: {why}")
 
 
-def _undeclared(pod: Object, provider: ProviderClient) -> Iterator[str]:
-    for volume in pod["spec"].get("volumes", ()):
-        if not (mountable(volume, provider.declared.volume_kinds) or is_default_token(volume)):
+def ignored(manifest: Object, provider: ProviderClient) -> Iterator[tuple[str, str]]:
+    """Yield the reason and message of a Warning for each thing that will not be carried out."""
+    if not provider.capabilities.runs_probes and any(_handlers_in(manifest)):
+        message = f"provider {provider.name} does not carry out probes or lifecycle hooks"
+        yield "ProbesIgnored", message
+    yield from field_warnings(manifest, provider.name)
+
+
+def _unsupported_features(manifest: Object, capabilities: Capabilities) -> Iterator[str]:
+    for volume in manifest["spec"].get("volumes", ()):
+        if not (mountable(volume, capabilities.volume_kinds) or is_default_token(volume)):
             yield f"{kind_of(volume)} volumes ({volume['name']})"
-    if pod["spec"].get("initContainers") and not provider.declared.runs_init_containers:
+    if manifest["spec"].get("initContainers") and not capabilities.runs_init_containers:
         yield "init containers"
 
 
-def _beyond(runtime: ContainerRuntime, pod: Object) -> Iterator[str]:
-    """What the pod asks of its containers that vknode cannot do on this runtime."""
-    we_perform = not runtime.skips_probes and type(runtime).perform is ContainerRuntime.perform
-    handlers = (handler for container in containers_of(pod) for handler in handlers_of(container))
-    if we_perform and not overrides(runtime, "exec") and any("exec" in h for h in handlers):
-        yield "exec probes and hooks are not supported"
+def _has_exec_handler(manifest: Object) -> bool:
+    return any("exec" in handler for handler in _handlers_in(manifest))
+
+
+def _handlers_in(manifest: Object) -> Iterator[Object]:
+    for container in containers_of(manifest):
+        yield from map(dict, handlers_of(container))

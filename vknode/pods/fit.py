@@ -1,132 +1,182 @@
-"""Whether a pod matches its node and fits on it, by the checks that a kubelet makes. No I/O."""
+"""This module checks whether a pod matches its node and fits on it, as a kubelet does, with no I/O.
+
+The scheduler has made the same checks, but a pod may name its node itself, or lose a race for the
+room. `admission.py` fails a pod that does not fit, unless `preemption.py` can make room for it.
+"""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from vknode.contract.pod import containers_of
-from vknode.contract.resources import Amounts, amounts_of, requests_of
-from vknode.contract.sysctls import forbidden_sysctl
-from vknode.kube.objects import Object, name_of
+from vknode.kube.node_selector import REQUIRED, compares, is_empty, meets_all
+from vknode.kube.objects import Object
+from vknode.podspec.containers import lasting_containers_of
+from vknode.podspec.resources import Amounts, amounts_of, requests_of
+from vknode.podspec.sysctls import forbidden_sysctl
 
 _OS_LABEL = "kubernetes.io/os"
 _ANY_ADDRESS = "0.0.0.0"
-_ORDER = ("pods", "cpu", "memory", "ephemeral-storage")
+# A kubelet checks these in this order, and before any extended resource.
+_NATIVE_RESOURCES = ("pods", "cpu", "memory", "ephemeral-storage")
 
 
 class HostPort(NamedTuple):
+    """This is a port of the node that a container asks for."""
+
     address: str
     protocol: str
     number: int
 
     def conflicts_with(self, other: "HostPort") -> bool:
-        addresses = {self.address, other.address}
-        return self[1:] == other[1:] and (len(addresses) == 1 or _ANY_ADDRESS in addresses)
+        if self.number != other.number or self.protocol != other.protocol:
+            return False
+        return self.address == other.address or _ANY_ADDRESS in (self.address, other.address)
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """What a pod takes of its node."""
+    """This is what a pod takes of its node."""
 
     requests: Amounts
     ports: tuple[HostPort, ...]
 
     @classmethod
-    def of(cls, pod: Object) -> Self:
-        ports = (port for container in containers_of(pod) for port in container.get("ports", ()))
-        return cls(
-            requests_of(pod["spec"]),
-            tuple(
-                HostPort(port.get("hostIP") or _ANY_ADDRESS, port["protocol"], port["hostPort"])
-                for port in ports
-                if port.get("hostPort")
-            ),
-        )
+    def of(cls, manifest: Object) -> Self:
+        """Count a pod as the scheduler does, for which a plain init container takes no port."""
+        ports = []
+        for container in lasting_containers_of(manifest):
+            for port in container.get("ports", ()):
+                if port.get("hostPort"):
+                    address = port.get("hostIP") or _ANY_ADDRESS
+                    ports.append(HostPort(address, port["protocol"], port["hostPort"]))
+        return cls(requests_of(manifest["spec"]), tuple(ports))
 
 
-def misfits(pod: Object, node: Object, others: Collection[Footprint]) -> Iterator[tuple[str, str]]:
-    """Reasons with their messages, in a kubelet's order."""
-    spec, ours = pod["spec"], Footprint.of(pod)
-    os = node["metadata"].get("labels", {}).get(_OS_LABEL, "linux")
-    if problem := forbidden_sysctl(pod):
-        yield "SysctlForbidden", problem
-    if (wanted := pod["metadata"].get("labels", {}).get(_OS_LABEL, os)) != os:
-        yield "PodOSSelectorNodeLabelDoesNotMatch", f"it is labelled for {wanted}, not {os}"
-    if (wanted := spec.get("os", {}).get("name", os)) != os:
-        yield "PodOSNotSupported", f"it is for {wanted}, and the node runs {os}"
-    yield from _shortages(ours.requests, node, others)
-    if not _matches(spec, node):
+def misfits(
+    manifest: Object, node: Object, others: Collection[Footprint]
+) -> Iterator[tuple[str, str]]:
+    """Yield the reason and the message of each check that a pod fails, in a kubelet's order."""
+    spec = manifest["spec"]
+    footprint = Footprint.of(manifest)
+    yield from misfits_of_pod_alone(manifest, node)
+    yield from _shortages(footprint.requests, node, others)
+    if not _selects_node(spec, node):
         yield "NodeAffinity", "the node does not match its nodeSelector or node affinity"
-    for port in ours.ports:
-        if any(port.conflicts_with(taken) for other in others for taken in other.ports):
+    for port in footprint.ports:
+        if _is_taken(port, others):
             yield "NodePorts", f"another pod has the host port {port.number}/{port.protocol}"
     for taint in node["spec"].get("taints", ()):
-        tolerated = any(_tolerates(entry, taint) for entry in spec.get("tolerations", ()))
-        if taint["effect"] == "NoExecute" and not tolerated:
+        if taint["effect"] == "NoExecute" and not _is_tolerated(taint, spec):
             yield "TaintToleration", f"it does not tolerate the taint {taint['key']}"
 
 
-def missing_resources(pod: Object, node: Object) -> list[str]:
-    """Extended resources, such as devices, that the pod requests and the node does not list."""
+def misfits_of_pod_alone(manifest: Object, node: Object) -> Iterator[tuple[str, str]]:
+    """Yield those of the `misfits` that neither the scheduler nor any other pod has a say in."""
+    sysctl_problem = forbidden_sysctl(manifest)
+    if sysctl_problem:
+        yield "SysctlForbidden", sysctl_problem
+    yield from _os_mismatches(manifest, node)
+
+
+def resources_by_dra(manifest: Object) -> set[str]:
+    """Return the extended resources for which the scheduler has given a pod a ResourceClaim."""
+    claim = manifest["status"].get("extendedResourceClaimStatus", {})
+    return {mapping["resourceName"] for mapping in claim.get("requestMappings", ())}
+
+
+def missing_resources(manifest: Object, node: Object) -> list[str]:
+    """Return the extended resources, such as devices, that a pod requests and its node lacks."""
+    requested = requests_of(manifest["spec"]).keys()
     listed = node["status"].get("allocatable", {})
-    return sorted(requests_of(pod["spec"]).keys() - {*listed, *_ORDER})
+    return sorted(requested - {*listed, *_NATIVE_RESOURCES})
+
+
+def shortfall(requests: Amounts, node: Object, others: Collection[Footprint]) -> Amounts:
+    """Return how much the others must give up of each resource for these requests to fit."""
+    allocatable = _allocatable(node)
+    wanted = sum((other.requests for other in others), requests)
+    limited = {name: wanted[name] for name in allocatable if requests[name]}
+    return Counter(limited) - allocatable  # a Counter's difference keeps only what is positive
+
+
+def matches_node_selector(node: Object, selector: Object | None) -> bool:
+    """Say whether a Node meets any term of a required node affinity. Every Node meets None."""
+    if not selector:
+        return True
+    terms = selector["nodeSelectorTerms"]
+    return any(meets_all(node, term) for term in terms if not is_empty(term))
+
+
+def _os_mismatches(manifest: Object, node: Object) -> Iterator[tuple[str, str]]:
+    node_os = _labels_of(node).get(_OS_LABEL, "linux")
+    labelled = _labels_of(manifest).get(_OS_LABEL, node_os)
+    if labelled != node_os:
+        yield "PodOSSelectorNodeLabelDoesNotMatch", f"it is labelled for {labelled}, not {node_os}"
+    declared = manifest["spec"].get("os", {}).get("name", node_os)
+    if declared != node_os:
+        yield "PodOSNotSupported", f"it is for {declared}, and the node runs {node_os}"
 
 
 def _shortages(
     requests: Amounts, node: Object, others: Collection[Footprint]
 ) -> Iterator[tuple[str, str]]:
-    """A resource that the node does not list has no known limit."""
-    allocatable, used = amounts_of(node["status"].get("allocatable", {})), Counter[str]()
+    """Yield a reason and a message for each resource of which the node has too little left."""
+    allocatable = _allocatable(node)
+    used = Counter[str]()
     for other in others:
         used.update(other.requests)
-    for name in (*_ORDER, *sorted(requests.keys() - set(_ORDER))):
-        if requests[name] and name in allocatable:
-            asked, taken, limit = (amounts[name] for amounts in (requests, used, allocatable))
-            if asked + taken > limit:
-                unit = 1 if name == "cpu" else 1000
-                figures = f"{asked // unit}, used: {taken // unit}, capacity: {limit // unit}"
-                yield f"OutOf{name}", f"the node has too little {name}; requested: {figures}"
+    extended = sorted(requests.keys() - set(_NATIVE_RESOURCES))
+    for name in (*_NATIVE_RESOURCES, *extended):
+        # A resource that the node does not list has no known limit.
+        if not requests[name] or name not in allocatable:
+            continue
+        if requests[name] + used[name] > allocatable[name]:
+            # Amounts are in thousandths. A kubelet shows those for CPU, and else whole units.
+            unit = 1 if name == "cpu" else 1000
+            message = (
+                f"the node has too little {name}; requested: {requests[name] // unit},"
+                f" used: {used[name] // unit}, capacity: {allocatable[name] // unit}"
+            )
+            yield f"OutOf{name}", message
 
 
-def _matches(spec: Object, node: Object) -> bool:
-    labels, fields = node["metadata"].get("labels", {}), {"metadata.name": name_of(node)}
+def _selects_node(spec: Object, node: Object) -> bool:
+    """Say whether both the `nodeSelector` and the required node affinity allow this Node."""
+    wanted_labels = spec.get("nodeSelector", {})
+    if not wanted_labels.items() <= _labels_of(node).items():
+        return False
     affinity = spec.get("affinity", {}).get("nodeAffinity", {})
-    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution")
-
-    def holds(term: Object) -> bool:
-        results = [
-            *(_meets(labels, entry) for entry in term.get("matchExpressions", ())),
-            *(_meets(fields, entry) for entry in term.get("matchFields", ())),
-        ]
-        return bool(results) and all(results)
-
-    selected = spec.get("nodeSelector", {}).items() <= labels.items()
-    return selected and (not required or any(map(holds, required["nodeSelectorTerms"])))
+    return matches_node_selector(node, affinity.get(REQUIRED))
 
 
-def _meets(labels: Mapping[str, str], requirement: Object) -> bool:
-    value, values = labels.get(requirement["key"]), requirement.get("values", ())
-    match operator := requirement["operator"]:
-        case "In" | "NotIn":
-            return bool((value in values) == (operator == "In"))
-        case "Exists" | "DoesNotExist":
-            return bool((value is not None) == (operator == "Exists"))
-    return _compares(value, operator, values[0] if values else None)
+def _is_taken(port: HostPort, others: Collection[Footprint]) -> bool:
+    taken_ports = (taken for other in others for taken in other.ports)
+    return any(port.conflicts_with(taken) for taken in taken_ports)
+
+
+def _is_tolerated(taint: Object, spec: Object) -> bool:
+    return any(_tolerates(toleration, taint) for toleration in spec.get("tolerations", ()))
 
 
 def _tolerates(toleration: Object, taint: Object) -> bool:
-    if any(toleration.get(field) not in (None, "", taint[field]) for field in ("key", "effect")):
-        return False
-    operator, value = toleration.get("operator") or "Equal", toleration.get("value", "")
-    if operator in ("Exists", "Equal"):
-        return operator == "Exists" or value == taint.get("value", "")
-    return _compares(taint.get("value"), operator, value)
+    for field in ("key", "effect"):
+        wanted = toleration.get(field)
+        if wanted and wanted != taint[field]:  # an empty one matches any
+            return False
+    operator = toleration.get("operator") or "Equal"
+    value = toleration.get("value", "")
+    if operator == "Exists":
+        return True
+    if operator == "Equal":
+        return bool(value == taint.get("value", ""))
+    return compares(taint.get("value"), operator, value)
 
 
-def _compares(value: str | None, operator: str, bound: str | None) -> bool:
-    try:
-        difference = int(value or "") - int(bound or "")
-    except ValueError:
-        return False
-    return {"Gt": difference > 0, "Lt": difference < 0}.get(operator, False)
+def _allocatable(node: Object) -> Amounts:
+    return amounts_of(node["status"].get("allocatable", {}))
+
+
+def _labels_of(obj: Object) -> dict[str, str]:
+    labels: dict[str, str] = obj["metadata"].get("labels", {})
+    return labels

@@ -1,33 +1,37 @@
-"""The only writer of a pod's state. It takes the lifecycle's steps, and performs their actions.
+"""One turn of one pod: take a step of `lifecycle.py`, perform its actions, and take the next.
 
-One turn at a time runs for a pod. Requests to the API server are made within the turn. A call of
-the provider runs in the background, so that a slow one holds no worker; it leaves its result in the
-pod's entry, as the poller leaves its reports, and queues the pod for another turn.
+The reconciler is the only writer of a pod's state. An action with a result is awaited, and the
+result is the news for the next step. A call of the runner is the exception: it may take minutes, so
+it runs in the background, and wakes the pod when it is answered. With no news, the turn ends.
 """
 
 import math
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import anyio
 import structlog
 from anyio.abc import TaskGroup
 
-from vknode import clock
+from vknode.backend.hosted import HostedProvider, measured
+from vknode.backend.poller import Poller
+from vknode.backend.runner import PodRunner
 from vknode.concurrency.controller import Outcome, Recheck, Result
 from vknode.concurrency.slots import Slots
-from vknode.contract.edits import without_resize
-from vknode.contract.state import FAILED_MOUNT, Blocked, RetryLater, State
+from vknode.contract.pod import Pod
+from vknode.contract.state import FAILED_MOUNT, Held, RetryLater, State
 from vknode.errors import explain
 from vknode.kube.errors import ApiError, Conflict, NotFound
-from vknode.kube.objects import Object, is_terminal, phase_of
+from vknode.kube.objects import Object, is_terminal
 from vknode.pods import actions as do
-from vknode.pods import admission, lifecycle
-from vknode.pods.actions import Done, Event, Failed, Reported
-from vknode.pods.checkpoint import Checkpoint
+from vknode.pods import lifecycle
+from vknode.pods.actions import Done, Failed, News
+from vknode.pods.checkpoint import Stage, read_checkpoint
 from vknode.pods.entry import PodEntry
-from vknode.pods.fit import Footprint
-from vknode.pods.poller import Poller
+from vknode.pods.gate import Gate
+from vknode.pods.outages import WITHOUT_PERMISSION, EvictionGuard
+from vknode.pods.resize import Allocator
 from vknode.pods.resolve.resolver import Resolver
 from vknode.pods.resolve.sources import Unresolvable
 from vknode.pods.situation import Situation
@@ -38,209 +42,248 @@ from vknode.pods.state import (
     PodState,
     Queued,
     Recording,
-    Removing,
     Starting,
     Stopping,
     Unconfirmed,
 )
-from vknode.pods.status.pod import Rejection
+from vknode.pods.status.events import PodEvents
 from vknode.pods.status.publisher import Publisher
-from vknode.provider_client import ProviderClient
+from vknode.pods.table import PodTable
+from vknode.podspec.resources import without_resize
+from vknode.system import clock
 from vknode.telemetry import traces
 
 log = structlog.get_logger()
 
 _TIMER_SLACK = 0.001  # a timer may fire a little early
+_OVERDUE_RECHECK = 0.25
 
 
 @dataclass(kw_only=True)
 class Reconciler:
-    provider: ProviderClient
+    """Moves pods on, with the parts that their actions need."""
+
+    provider: HostedProvider
+    runner: PodRunner
     poller: Poller
-    publisher: Publisher
+    table: PodTable
+    gate: Gate
+    allocator: Allocator
     resolver: Resolver
+    publisher: Publisher
+    events: PodEvents
     slots: Slots
     find_node: Callable[[str], Object]
-    read_node: Callable[[str], Awaitable[Object]]
-    pods_on: Callable[[str], Iterable[PodEntry]]
-    taint_keys: Collection[str]
+    guard: EvictionGuard | None
+    """This is set if the provider survives outages."""
 
-    async def reconcile(self, pod: PodEntry, calls: TaskGroup) -> Outcome:
-        wake_at, failed, event = math.inf, False, self._take_news(pod)
+    async def reconcile(self, entry: PodEntry, calls: TaskGroup) -> Outcome:
+        """Take the pod's turn. Calls of the runner go on in the task group `calls`."""
+        wake_at = math.inf
+        has_failed = False
         try:
-            while True:
-                step = lifecycle.step(pod.state, self._situation(pod), event, clock.read())
-                wake_at = step.wake_at
-                self.enter(pod, step.state)
-                event = None
-                for action in step.actions:
-                    event = await self._perform(pod, action, calls)
-                    if pod.released:
-                        return Result.DONE
-                if not (event := event or self._take_news(pod)):
+            has_failed = not await self._protect_from_eviction(entry)
+            news: News = None
+            has_stepped = False
+            while not entry.released:
+                if self.table.is_overdue(entry.node):  # dropped news only repeats an action
+                    return Recheck(_OVERDUE_RECHECK)
+                news = news or entry.take_news()
+                if has_stepped and not news:
                     break
+                step = lifecycle.step(entry.state, self._situation(entry), news, clock.read())
+                has_stepped = True
+                wake_at = step.wake_at
+                self.enter(entry, step.state)
+                news = None
+                for action in step.actions:
+                    news = await self._perform(entry, action, calls)
+                    if entry.released:
+                        return Result.DONE
         except Exception as error:
-            self._warn(pod, error)
-            failed = True
+            self._warn(entry, error)
+            has_failed = True
         if wake_at < math.inf:
-            return Recheck(wake_at - anyio.current_time() + _TIMER_SLACK, failed)
-        return Result.ERROR if failed else Result.DONE
+            return Recheck(wake_at - anyio.current_time() + _TIMER_SLACK, has_failed)
+        return Result.ERROR if has_failed else Result.DONE
 
-    def enter(self, pod: PodEntry, state: PodState) -> None:
-        """Set the state, and with it what the pod has: a start slot, polling, its containers."""
-        before, pod.state = pod.key, state
+    def enter(self, entry: PodEntry, state: PodState) -> None:
+        """Set the pod's state, and with it what the pod has: a start slot, room and polling."""
+        old_key = entry.key
+        entry.state = state
         if not isinstance(state, Queued | Recording | Starting):
-            self.slots.release(pod.uid)
-        if isinstance(state, Finished | Removing) or is_terminal(pod.manifest):
-            pod.footprint = None
-        elif self.provider.declared.enforces_capacity and _is_admitted(pod):
-            pod.footprint = pod.footprint or Footprint.of(pod.manifest)
+            self.slots.release(entry.uid)
+        self.gate.account_for(entry)
+
+        may_free_room = isinstance(state, Finished)
         may_exist = isinstance(state, Starting | Unconfirmed | Active | Stopping)
-        if before != pod.key or not may_exist:
-            self.poller.forget(before, pod)
-        if not may_exist:
-            return
-        awaited = not isinstance(state, Starting) and not (
-            isinstance(state, Active) and state.report
-        )
-        if worker := self.provider.worker(pod.key):
-            if isinstance(state, Active):
-                worker.run_containers(pod.run)
-            awaited |= worker.awaits_news
-        self.poller.follow(pod.key, pod, closely=awaited)
+        if old_key != entry.key or not may_exist:
+            self.poller.forget(old_key, entry)
+            entry.reported = None
+        if isinstance(state, Active):  # after an edit, the runner may then await news
+            self.runner.keep_running(entry.run)
+        if self.provider.client.capabilities_for(entry.manifest).resizes or may_free_room:
+            self.allocator.consider(entry)
+        if may_exist:
+            self.poller.follow(entry.key, entry, closely=_awaits_news(state))
 
-    def release(self, pod: PodEntry) -> None:
+    def release(self, entry: PodEntry) -> None:
         """Take from the pod what `enter` has given it, and leave its run as it is."""
-        pod.released = True
-        if pod.call:
-            pod.call.cancel()
-        self.slots.release(pod.uid)
-        self.poller.forget(pod.key, pod)
-        self.provider.release(pod.key)
+        entry.released = True
+        if entry.call:
+            entry.call.cancel()
+        self.slots.release(entry.uid)
+        self.allocator.forget(entry)
+        self.poller.forget(entry.key, entry)
+        self.runner.release(entry.key)
 
-    def _take_news(self, pod: PodEntry) -> Event:
-        if result := pod.result:
-            pod.result = pod.call = None
-            return result
-        news, pod.news, state = pod.news, None, pod.state
-        # A pod worker knows more than the poller does: it also hears from probes and timers.
-        listening = isinstance(state, Active) or (isinstance(state, Stopping) and not pod.call)
-        if listening and (worker := self.provider.worker(pod.key)):
-            report = worker.report()
-            return Reported(report) if report != getattr(state, "report", None) else None
-        return news
+    def is_starting(self, entry: PodEntry) -> bool:
+        """Say whether a call of `start` is under way, for the pod or for one of its containers."""
+        if isinstance(entry.state, Starting) and entry.call and not entry.result:
+            return True
+        return self.runner.is_starting(entry.key)
 
-    def _situation(self, pod: PodEntry) -> Situation:
+    def is_at_rest(self, entry: PodEntry) -> bool:
+        """Say whether a new agent would learn all that this one knows about the pod's start."""
+        match entry.state:
+            case Recording() | Starting():
+                return False
+            case Pending(retry=retry) | Queued(retry=retry):
+                return not retry.recorded
+            case Active() | Finished() if entry.in_api and not is_terminal(entry.manifest):
+                is_unpublished = read_checkpoint(entry.manifest).stage is Stage.STARTING
+                if is_unpublished or isinstance(entry.state, Finished):
+                    return False
+        return not self.is_starting(entry)
+
+    def _situation(self, entry: PodEntry) -> Situation:
         health = self.provider.health.value
         return Situation(
-            manifest=pod.manifest,
-            in_api=pod.in_api,
-            provider=self.provider.declared,
-            runtime=self.provider.runtime,
-            takes_updates=self.provider.takes_updates,
+            manifest=entry.manifest,
+            in_api=entry.in_api,
+            capabilities=self.provider.client.capabilities_for(entry.manifest),
             provider_ready=bool(health.healthy) and self.poller.has_polled.value,
             outage=health.cause if health.healthy is False else "",
-            busy=pod.call is not None,
-            refresh_at=pod.needs.refresh_at,
+            draining=self.table.draining,
+            preempted=entry.preempted,
+            busy=entry.call is not None,
+            refresh_at=entry.needs.refresh_at,
         )
 
-    async def _perform(self, pod: PodEntry, action: do.Action, calls: TaskGroup) -> Event:
+    async def _protect_from_eviction(self, entry: PodEntry) -> bool:
+        """Let the pod outlast outages. A failure returns False, and holds up nothing else."""
+        if not (self.guard and entry.in_api) or self.table.is_overdue(entry.node):
+            return True
+        try:
+            await self.guard.protect(entry.manifest)
+        except NotFound:
+            pass
+        except ApiError as error:
+            message = f"the pod's tolerations cannot be changed, so {WITHOUT_PERMISSION}: {error}"
+            self.events.warn_once(entry, "Evictable", message)
+            return False
+        return True
+
+    async def _perform(self, entry: PodEntry, action: do.Action, calls: TaskGroup) -> News:
+        """Perform an action, and return its result if it has one at once."""
         match action:
-            case do.Announce(reason, message, warning):
-                self.publisher.event(pod, reason, message, warning=warning)
+            case do.Announce(event):
+                self.events.record(entry, event)
+            case do.Publish(Held() as report) if self.gate.is_stray_daemon(entry):
+                await self.publisher.decline(entry, report)
             case do.Publish(report, failure):
-                await self.publisher.publish(pod, report, failure)
+                await self.publisher.publish(entry, report, failure)
             case do.Start() | do.Update() | do.Stop() | do.Remove():
-                if pod.call:
-                    pod.call.cancel()
-                pod.call, pod.result = anyio.CancelScope(), None
-                calls.start_soon(self._call_in_background, pod, action, pod.call)
+                if entry.call:
+                    entry.call.cancel()
+                entry.call = anyio.CancelScope()
+                entry.result = None
+                calls.start_soon(self._call_in_background, entry, action, entry.call)
             case _:
                 try:
-                    return Done(action, await self._ask(pod, action))
+                    return Done(action, await self._result_of(entry, action))
                 except Exception as error:
-                    if action != do.Resolve(starting=True) or not _is_expected(error):
-                        self._warn(pod, error)  # else the pod's status shows it
+                    shows_in_status = action == do.Resolve(starting=True) and _is_expected(error)
+                    if not shows_in_status:
+                        self._warn(entry, error)
                     return Failed(action, error)
         return None
 
-    async def _ask(self, pod: PodEntry, action: do.Action) -> object:
+    async def _result_of(self, entry: PodEntry, action: do.Action) -> object:
         match action:
             case do.Admit():
                 with traces.span("admit"):
-                    return await self._admit(pod)
+                    return await self.gate.admit(entry)
             case do.TakeSlot():
-                return self.slots.take(pod.uid)
+                return self.slots.take(entry.uid, entry.wake)
             case do.Resolve(starting):
-                node = self.find_node(pod.node)
-                manifest = without_resize(pod.manifest) if starting else pod.manifest
-                with traces.span("resolve"):
-                    return await self.resolver.for_pod(manifest, node, pod.needs, starting=starting)
+                return await self._resolve(entry, starting=starting)
             case do.Record(report):
-                await self.publisher.record(pod, report)
+                if isinstance(entry.state, Recording):
+                    with suppress(Exception):  # then `start` fails too, and says why in the status
+                        await self.runner.prepare(entry.run)
+                await self.publisher.record(entry, report)
             case do.Delete():
-                await self.publisher.delete(pod)
+                was_never_started = entry.state.checkpoint.stage is Stage.NEW
+                if was_never_started and self.provider.health.value.healthy:
+                    with suppress(Exception):  # then the sweep for orphans removes what is left
+                        await self.runner.undo_prepare(entry.run)
+                await self.publisher.delete(entry)
         return None
 
-    async def _admit(self, pod: PodEntry) -> Blocked | Rejection | None:
-        """Nothing may be awaited between a pod's admission and its taking room on the node."""
-
-        def refusal_on(node: Object) -> Blocked | Rejection | None:
-            others = None
-            if self.provider.declared.enforces_capacity and not pod.footprint:
-                others = [other.footprint for other in self.pods_on(pod.node) if other.footprint]
-            return admission.refusal(pod.manifest, node, self.taint_keys, self.provider, others)
-
-        if isinstance(refusal := refusal_on(self.find_node(pod.node)), Rejection):
-            # This is final, and the scheduler may have seen a later Node than our watch has.
-            refusal = refusal_on(await self.read_node(pod.node))
-        for warning in () if refusal else admission.ignored(pod.manifest, self.provider):
-            self.publisher.record_warning(pod, *warning)
-        return refusal
+    async def _resolve(self, entry: PodEntry, *, starting: bool) -> Pod:
+        node = self.find_node(entry.node)
+        manifest = without_resize(entry.manifest) if starting else entry.manifest
+        return await self.resolver.for_pod(manifest, node, entry.needs, starting=starting)
 
     async def _call_in_background(
-        self, pod: PodEntry, call: do.Call, scope: anyio.CancelScope
+        self, entry: PodEntry, call: do.Call, scope: anyio.CancelScope
     ) -> None:
         with scope:
+            result: Done | Failed
             try:
-                result: Done | Failed = Done(call, await self._call(pod, call))
+                result = Done(call, await self._call(entry, call))
             except Exception as error:
-                if not isinstance(call, do.Start):  # else the pod's status shows it
-                    failed_mount = isinstance(error, RetryLater) and error.reason == FAILED_MOUNT
-                    reason = FAILED_MOUNT if failed_mount else "ProviderError"
-                    self.publisher.record_warning(pod, reason, explain(error))
+                if not isinstance(call, do.Start):  # whose error shows in the pod's status
+                    is_about_volumes = (
+                        isinstance(error, RetryLater) and error.reason == FAILED_MOUNT
+                    )
+                    reason = FAILED_MOUNT if is_about_volumes else "ProviderError"
+                    self.events.warn_once(entry, reason, explain(error))
                 result = Failed(call, error)
-            if pod.call is scope:
-                pod.result = result
-                pod.wake(pod.uid)
+            if entry.call is scope:
+                entry.answered(result)
 
-    async def _call(self, pod: PodEntry, call: do.Call) -> State | None:
+    async def _call(self, entry: PodEntry, call: do.Call) -> State | None:
         match call:
-            case do.Start(resolved):
-                return await self.provider.start(pod.run, resolved)
+            case do.Start(pod):
+                with measured("start"):
+                    return await self.runner.start(entry.run, pod)
             case do.Stop(grace):
-                return await self.provider.stop(pod.run, grace)
-            case do.Update(resolved):
-                await self.provider.update(pod.run, resolved)
+                with measured("stop"):
+                    return await self.runner.stop(entry.run, grace)
+            case do.Update(pod):
+                with measured("update"):
+                    await self.runner.update(entry.run, pod)
             case do.Remove(previous):
-                await self.provider.remove((previous and pod.previous_run) or pod.run)
+                run = entry.previous_run if previous else None
+                with measured("remove"):
+                    await self.runner.remove(run or entry.run)
         return None
 
-    def _warn(self, pod: PodEntry, error: Exception) -> None:
+    def _warn(self, entry: PodEntry, error: Exception) -> None:
         if not _is_expected(error):
-            log.error("task.crashed", task="reconcile", key=pod.key, exc_info=error)
-            self.publisher.record_warning(
-                pod, "InternalError", f"a bug in vknode: {explain(error)}"
-            )
+            log.error("task.crashed", task="reconcile", key=entry.key, exc_info=error)
+            self.events.warn_once(entry, "InternalError", f"a bug in vknode: {explain(error)}")
         elif not isinstance(error, Conflict | NotFound):  # for those, the watch brings the news
-            self.publisher.record_warning(pod, "FailedSync", explain(error))
+            self.events.warn_once(entry, "FailedSync", explain(error))
 
 
-def _is_admitted(pod: PodEntry) -> bool:
-    """By this agent or an earlier one. With `idempotent_start`, only the status may show it."""
-    if not isinstance(pod.state, Pending) or pod.state.checkpoint != Checkpoint():
-        return True
-    return phase_of(pod.manifest) == "Running"
+def _awaits_news(state: PodState) -> bool:
+    """Say whether the existence or the end of a run that may exist is awaited."""
+    if isinstance(state, Active):
+        return not state.report or bool(state.doubt_until)
+    return not isinstance(state, Starting)
 
 
 def _is_expected(error: Exception) -> bool:

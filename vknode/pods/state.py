@@ -1,45 +1,46 @@
-"""The stages of a pod's life. Times are the event loop's. `lifecycle.py` moves between them."""
+"""The stages of a pod's life. `lifecycle.py` moves between them.
+
+Times are the event loop's. Every stage has the pod's `checkpoint`, which is the part of its state
+that outlives the agent. A `todo` is a list of clean-up actions, which are done one by one.
+"""
 
 import math
-import zlib
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
+from vknode.backend.rules.retries import POD_ACTION
 from vknode.contract.pod import Pod
 from vknode.contract.state import Blocked, Ended, Present
 from vknode.pods.actions import Action
 from vknode.pods.checkpoint import Checkpoint
 from vknode.pods.status.pod import PodFailure
 
-_DELAYS = (0.1, 15)
-
 
 @dataclass(frozen=True, slots=True)
 class Retry:
+    """This counts the failures of an action in a row, and says when it may be tried again."""
+
     failures: int = 0
     at: float = 0
 
     def later(self, now: float, delay: float | None = None) -> Self:
-        """After one more failure. Without a `delay`, it backs off."""
-        first, cap = _DELAYS
-        if delay is None:
-            jitter = zlib.crc32(repr(now).encode()) / 2**32  # spreads retries, yet is repeatable
-            delay = min(first * 2 ** min(self.failures, 32), cap) * (1 - jitter / 5)
-        return replace(self, failures=self.failures + 1, at=now + max(delay, first))
+        """Return the retry after one more failure. Without a `delay`, it backs off."""
+        at = POD_ACTION.next_try(self.failures, now, delay)
+        return replace(self, failures=self.failures + 1, at=at)
 
 
 @dataclass(frozen=True, slots=True)
 class StartRetry(Retry):
-    """What earlier tries to start this attempt have left behind. None created anything."""
+    """This is what earlier tries to start an attempt have left behind. None created anything."""
 
     why: Blocked | None = None
     recorded: bool = False
-    """Whether one of them may have stored the stage `Starting`."""
+    """If True, one of those tries may have stored the stage `Starting` in the API."""
 
 
 @dataclass(frozen=True, slots=True)
 class Pending:
-    """Waiting for admission, for a healthy provider, or for a back-off to end."""
+    """The pod waits for admission, for a healthy provider, or for a back-off to end."""
 
     checkpoint: Checkpoint
     retry: StartRetry = StartRetry()
@@ -47,11 +48,12 @@ class Pending:
 
 @dataclass(frozen=True, slots=True)
 class Queued:
-    """Admitted. It waits for a start slot, and then has its references resolved."""
+    """The pod is admitted. It waits for a start slot, and then has its references resolved."""
 
     checkpoint: Checkpoint
     retry: StartRetry
     announce_at: float
+    """If the pod still waits at this time, it gets the Event `Queued`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,7 @@ class Starting:
     retry: StartRetry
     resolved: Pod
     show_at: float
-    """When the status begins to show the wait, or 0 if it does already."""
+    """At this time the status begins to show the wait. It is 0 if the status shows it already."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +83,7 @@ class Unconfirmed:
     checkpoint: Checkpoint
     report: Present | None = None
     gone_since: float = math.inf
+    """This is when the provider first said `Gone`. See `settling.py`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +93,10 @@ class Active:
     checkpoint: Checkpoint
     report: Present | None = None
     given: Pod | None = None
-    """What the provider last got, if it takes updates."""
+    """This is the pod as the provider last got it, if the provider takes updates."""
     retry: Retry = Retry()
+    doubt_until: float = 0
+    """Until this time, `Gone` is not believed. At adoption it is infinite. See `settling.py`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,8 +118,9 @@ class Stopping:
     failure: PodFailure | None
     kill_at: float = math.inf
     killed: bool = False
-    """Whether a kill has returned."""
+    """This turns True once a call of `stop` with no grace has returned."""
     gone_since: float = math.inf
+    doubt_until: float = 0
     retry: Retry = Retry()
 
 

@@ -1,1 +1,1 @@
-"""The built-in back ends, and the loading of any back end by name."""
+"""The five built-in back ends. Each is a package, and starts in its `provider.py`."""

@@ -1,4 +1,8 @@
-"""Every metric. The names are public, and no label grows with the number of nodes or pods."""
+"""Every metric of the agent itself. `health.py` serves them.
+
+The names are public, and no label grows with the number of nodes or pods. The figures that a
+kubelet gives about its containers are not here, but in `kubelet_api/`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -7,12 +11,13 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 
 
 class Tally(Gauge):
-    """A gauge with one label. Its values are counted at each scrape."""
+    """A tally is a gauge with one label, whose values are counted anew at each scrape."""
 
-    _count: Callable[[], Mapping[str, int]] = dict
+    _count: Callable[[], Mapping[str, int]] = dict  # `dict()` counts nothing
 
     @contextmanager
     def counted_by(self, count: Callable[[], Mapping[str, int]]) -> Iterator[None]:
+        """Within the block, have each scrape call `count` for the number under each label value."""
         self._count = count
         try:
             yield
@@ -21,8 +26,8 @@ class Tally(Gauge):
 
     def collect(self) -> Iterable[Metric]:
         self.clear()
-        for value, number in self._count().items():
-            self.labels(value).set(number)
+        for label_value, number in self._count().items():
+            self.labels(label_value).set(number)
         return super().collect()
 
 

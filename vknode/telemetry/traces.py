@@ -1,5 +1,8 @@
 """One OpenTelemetry trace for each pod's start. Unless traces are asked for, all this does nothing.
 
+A pod's trace lasts from `begin` to `end`. Work for that pod runs `within` it, and each `span` in
+that work becomes a step of the trace. `otel.py` does the recording.
+
 Callers pass only names and codes as attributes. No body, query or error message gets into a span,
 because any of them can quote a Secret.
 """
@@ -28,9 +31,13 @@ _tracer: "Tracer | None" = None
 
 @contextmanager
 def exporting() -> Iterator[None]:
-    """Trace within the block, if the `OTEL_*` variables say where to. Raises ConfigError."""
+    """Trace within the block, if the `OTEL_*` variables say where to.
+
+    This raises ConfigError if they name an exporter or a protocol that is not available.
+    """
     global _tracer
-    if _tracer or not any(os.environ.get(name, "").strip() for name in _SWITCHES):
+    is_asked_for = any(os.environ.get(name, "").strip() for name in _SWITCHES)
+    if _tracer or not is_asked_for:
         yield
         return
     try:
@@ -42,24 +49,32 @@ def exporting() -> Iterator[None]:
     try:
         yield
     finally:
-        if tracer := _tracer:
+        if _tracer:
+            tracer = _tracer
             _tracer = None
             tracer.close()
 
 
 def begin(uid: str, namespace: str, name: str, node: str) -> None:
+    """Begin the trace of a pod's start."""
     if _tracer:
-        pod = {"k8s.pod.uid": uid, "k8s.namespace.name": namespace, "k8s.pod.name": name}
-        _tracer.begin(uid, pod | {"k8s.node.name": node})
+        attributes = {
+            "k8s.pod.uid": uid,
+            "k8s.namespace.name": namespace,
+            "k8s.pod.name": name,
+            "k8s.node.name": node,
+        }
+        _tracer.begin(uid, attributes)
 
 
 def end(uid: str, phase: str) -> None:
+    """End the trace of a pod's start, if it has one, with the phase that the pod has reached."""
     if _tracer:
         _tracer.end(uid, phase)
 
 
 def within(uid: str) -> AbstractContextManager[object]:
-    """Make the pod's trace the current one, or none if its start is over."""
+    """Make a pod's trace the current one. Once the pod's start is over, no trace is current."""
     return _tracer.within(uid) if _tracer else _NOTHING
 
 
@@ -69,5 +84,7 @@ def span(name: str, attributes: Mapping[str, str] | None = None) -> AbstractCont
 
 
 def add_ids(_logger: object, _level: str, line: EventDict) -> EventDict:
-    """A structlog processor."""
-    return {**line, **_tracer.ids()} if _tracer else line
+    """Add the IDs of the current trace and span to a log line. This is a structlog processor."""
+    if _tracer:
+        return {**line, **_tracer.ids()}
+    return line

@@ -1,49 +1,66 @@
-"""The conformance suite."""
+"""The conformance suite, as the class that a provider's author subclasses.
+
+Each test here only names a check, and says when it applies. The checks are in `checks.py`,
+`pod_checks.py`, `fault_checks.py` and `access_checks.py`. Each runs on an event loop of its own,
+and reaches the provider through a new `Rig` from `rig.py`.
+"""
 
 import copy
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
 
+from vknode.backend.capabilities import overrides
 from vknode.contract.provider import BaseProvider
 from vknode.contract.run import Run
 from vknode.testing import access_checks, checks, fault_checks, pod_checks
-from vknode.testing.rig import NotApplicable, Rig
+from vknode.testing.rig import MAIN, NotApplicable, Rig
 
-_Check = Callable[[Rig, checks.Manifest], Awaitable[None]]
+_Check = Callable[[Rig, checks.MakeManifest], Awaitable[None]]
 
 
 class Conformance:
-    """Subclass it as `TestSomething` and set `provider`: pytest then says what the provider gets
-    wrong. It needs no cluster, but really starts runs in the back end, and removes them.
+    """This is a suite of tests that say what a provider gets wrong.
+
+    Subclass it as `TestSomething`, set `provider`, and run pytest. The suite needs no cluster, but
+    it really starts runs in the back end, and removes them.
 
     Every test also fails if the event loop is blocked. A test is skipped, with the reason, if it
     is about something optional that the provider lacks, or needs a hook that the class lacks.
     """
 
     provider: type[BaseProvider]
+    """This is the class to test."""
     config: dict[str, Any] = {}  # noqa: RUF012 (a fixture may set it on the instance)
-    """As in `--provider-config`."""
+    """These are the provider's own settings, as in `--provider-config`."""
     image: str = "busybox"
-    """It must have `sh`, `cat` and `sleep`."""
+    """The suite's pods use this image, which must have `sh`, `cat` and `sleep`."""
     server_command: str = "httpd -f -p {port}"
-    """A shell command that serves HTTP, for the test of `port_forward`."""
+    """This shell command serves HTTP in the pod, for the test of `port_forward`."""
     runs_commands: bool = True
-    """False for a provider that only simulates, whose output and exit codes mean nothing."""
+    """Set this to False if the provider only simulates, so that exit codes mean nothing."""
     timeout: float = 60
-    """How many seconds any one step may take."""
+    """Any one step may take this many seconds."""
 
     def manifest(self, script: str) -> dict[str, Any]:
-        """A pod whose one container, `main`, runs a shell script. Add what your provider needs."""
-        container = {"name": "main", "image": self.image, "command": ["sh", "-c", script]}
+        """Return a pod whose one container, `main`, runs a shell script.
+
+        Override this to add what your provider needs.
+        """
+        container = {
+            "name": MAIN,
+            "image": self.image,
+            "command": ["sh", "-c", script],
+            "imagePullPolicy": "IfNotPresent",
+        }
         return {
             "metadata": {"namespace": "default", "name": "conformance"},
             "spec": {
-                "containers": [container | {"imagePullPolicy": "IfNotPresent"}],
+                "containers": [container],
                 "restartPolicy": "Never",
                 "terminationGracePeriodSeconds": 5,
             },
@@ -51,19 +68,25 @@ class Conformance:
         }
 
     def hold_queue(self) -> AbstractContextManager[object]:
-        """A hook: inside this `with` block, the back end accepts runs but starts none."""
+        """Override this hook with a `with` block in which the back end queues all new runs."""
         raise NotImplementedError
 
     def cut_off(self) -> AbstractContextManager[object]:
-        """A hook: inside this `with` block, the back end cannot be reached, but its runs go on."""
+        """Override this hook with a `with` block in which the back end cannot be reached.
+
+        Its runs must go on meanwhile.
+        """
         raise NotImplementedError
 
     def forget(self, run: Run) -> None:
-        """A hook: return once the run has ended by itself, and the back end has dropped it."""
+        """Override this hook to wait until a run has ended by itself, and the back end drops it."""
         raise NotImplementedError
 
     def test_an_unknown_key_is_gone_and_can_be_stopped(self, tmp_path: Path) -> None:
         self._run(tmp_path, checks.unknown_key)
+
+    def test_a_new_run_shows_within_the_settling_time(self, tmp_path: Path) -> None:
+        self._run(tmp_path, checks.lag)
 
     def test_an_exit_code_is_reported_and_final(self, tmp_path: Path) -> None:
         self._run_commands(tmp_path, checks.exit_code)
@@ -81,20 +104,22 @@ class Conformance:
         self._run_commands(tmp_path, pod_checks.mounts)
 
     def test_changed_files_reach_the_container(self, tmp_path: Path) -> None:
-        self._run_commands(tmp_path, pod_checks.updated_files, "update")
+        self._run_commands(tmp_path, pod_checks.updated_files, method="update")
 
     def test_init_containers_run(self, tmp_path: Path) -> None:
         self._run_commands(tmp_path, pod_checks.init_containers)
 
     def test_a_queued_run_is_cancelled(self, tmp_path: Path) -> None:
-        hook = self._hook("hold_queue")
-        self._run(tmp_path, partial(fault_checks.stop_while_queued, hold_queue=hook))
+        check = partial(fault_checks.stop_while_queued, hold_queue=self._hook("hold_queue"))
+        self._run(tmp_path, check)
 
     def test_an_outage_ends_no_run(self, tmp_path: Path) -> None:
-        self._run(tmp_path, partial(fault_checks.outage, cut_off=self._hook("cut_off")))
+        check = partial(fault_checks.outage, cut_off=self._hook("cut_off"))
+        self._run(tmp_path, check)
 
     def test_a_forgotten_run_is_not_gone(self, tmp_path: Path) -> None:
-        self._run_commands(tmp_path, partial(fault_checks.forgotten, forget=self._hook("forget")))
+        check = partial(fault_checks.forgotten, forget=self._hook("forget"))
+        self._run_commands(tmp_path, check)
 
     def test_stop_and_remove_can_be_repeated(self, tmp_path: Path) -> None:
         self._run(tmp_path, checks.repeated_stop)
@@ -109,37 +134,40 @@ class Conformance:
         self._run(tmp_path, checks.adoption)
 
     def test_an_orphan_is_discovered_and_can_be_stopped(self, tmp_path: Path) -> None:
-        self._run(tmp_path, checks.discover, "discover")
+        self._run(tmp_path, checks.discover, method="discover")
 
     def test_describe_node(self, tmp_path: Path) -> None:
-        self._run(tmp_path, checks.describe_node, "describe_node")
+        self._run(tmp_path, checks.describe_node, method="describe_node")
 
     def test_update(self, tmp_path: Path) -> None:
-        self._run(tmp_path, checks.update, "update")
+        self._run(tmp_path, checks.update, method="update")
 
     def test_logs(self, tmp_path: Path) -> None:
-        simulated = partial(access_checks.logs, expected=b"")
-        self._run(tmp_path, access_checks.logs if self.runs_commands else simulated, "logs")
+        check: _Check = access_checks.logs
+        if not self.runs_commands:
+            check = partial(access_checks.logs, expected=b"")  # so any output will do
+        self._run(tmp_path, check, method="logs")
 
     def test_follow(self, tmp_path: Path) -> None:
-        self._run_commands(tmp_path, access_checks.follow, "logs")
+        self._run_commands(tmp_path, access_checks.follow, method="logs")
 
     def test_exec(self, tmp_path: Path) -> None:
-        self._run(tmp_path, access_checks.execute, "exec")
+        self._run(tmp_path, access_checks.execute, method="exec")
 
     def test_attach(self, tmp_path: Path) -> None:
-        self._run(tmp_path, access_checks.attach, "attach")
+        self._run(tmp_path, access_checks.attach, method="attach")
 
     def test_port_forward(self, tmp_path: Path) -> None:
         check = partial(access_checks.port_forward, server=self.server_command)
-        self._run(tmp_path, check, "port_forward")
+        self._run(tmp_path, check, method="port_forward")
 
     def test_stats(self, tmp_path: Path) -> None:
-        self._run(tmp_path, access_checks.stats, "stats")
+        self._run(tmp_path, access_checks.stats, method="stats")
 
     def _run(self, directory: Path, check: _Check, method: str = "start") -> None:
-        implemented = getattr(self.provider, method) is not getattr(BaseProvider, method)
-        self._need(implemented, f"the provider does not implement {method}")
+        """Run a check, or skip the test if the provider lacks the method that it is about."""
+        if not overrides(self.provider, BaseProvider, method):
+            _skip(f"the provider does not implement {method}")
         rig = Rig(self.provider, copy.deepcopy(self.config), directory, self.timeout)
 
         async def run() -> None:
@@ -149,19 +177,22 @@ class Conformance:
         try:
             anyio.run(run)
         except NotApplicable as reason:
-            self._need(False, str(reason))
+            _skip(str(reason))
 
     def _run_commands(self, directory: Path, check: _Check, method: str = "start") -> None:
-        self._need(self.runs_commands, "the provider runs no commands")
+        """Run a check that depends on what its scripts do, unless the provider only simulates."""
+        if not self.runs_commands:
+            _skip("the provider runs no commands")
         self._run(directory, check, method)
 
     def _hook(self, name: str) -> Any:
-        defined = getattr(type(self), name) is not getattr(Conformance, name)
-        self._need(defined, f"the test class does not define the hook {name}")
+        """Return one of the hooks, or skip the test if the test class has not overridden it."""
+        if not overrides(type(self), Conformance, name):
+            _skip(f"the test class does not define the hook {name}")
         return getattr(self, name)
 
-    def _need(self, condition: bool, otherwise: str) -> None:
-        import pytest  # the rest of `vknode.testing` works without it
 
-        if not condition:
-            pytest.skip(otherwise)
+def _skip(reason: str) -> NoReturn:
+    import pytest  # the rest of `vknode.testing` works without it
+
+    pytest.skip(reason)

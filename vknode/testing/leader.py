@@ -1,4 +1,7 @@
-"""Waiting for a leader, in a test of a deployment."""
+"""Waiting for a leader, in a test of a deployment.
+
+This is `vknode leader` as a function. Both leave the finding to `node/leader.py`.
+"""
 
 from pathlib import Path
 

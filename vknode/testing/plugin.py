@@ -1,12 +1,15 @@
-"""The pytest plugin."""
+"""The pytest plugin, with the fixtures `control_plane` and `dev_cluster`.
+
+pytest loads it wherever vknode is installed, so it imports little until a fixture is used.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from vknode.local.control_plane import ControlPlane
+from vknode.dev.control_plane.plane import ControlPlane
 
 if TYPE_CHECKING:
     from vknode.testing.dev_cluster import DevCluster
@@ -25,7 +28,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture(scope="session")
 def control_plane(pytestconfig: pytest.Config) -> Iterator[ControlPlane]:
-    """A real control plane, shared by the whole test run."""
+    """Give a real control plane, which the whole test run shares."""
     with ControlPlane(
         kubernetes_version=pytestconfig.getoption("kubernetes_version"),
         bin_dir=pytestconfig.getoption("kubernetes_bin_dir"),
@@ -35,14 +38,18 @@ def control_plane(pytestconfig: pytest.Config) -> Iterator[ControlPlane]:
 
 @pytest.fixture
 def dev_cluster(request: pytest.FixtureRequest) -> Iterator["DevCluster"]:
-    """A new cluster with Ready nodes. The marker of the same name gives its arguments."""
+    """Give a new cluster with Ready nodes. The marker of the same name has its arguments."""
     from vknode.testing.dev_cluster import DevCluster
 
     options = {
         "kubernetes_version": request.config.getoption("kubernetes_version"),
         "bin_dir": request.config.getoption("kubernetes_bin_dir"),
     }
-    given = {name: value for name, value in options.items() if value}
-    marker = request.node.get_closest_marker("dev_cluster") or pytest.mark.dev_cluster.mark
-    with DevCluster(*marker.args, **given | dict(marker.kwargs)) as running:
+    settings = {name: value for name, value in options.items() if value}
+    arguments: tuple[Any, ...] = ()
+    marker = request.node.get_closest_marker("dev_cluster")
+    if marker:
+        arguments = marker.args
+        settings.update(marker.kwargs)
+    with DevCluster(*arguments, **settings) as running:
         yield running

@@ -33,6 +33,12 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- if and (eq .Values.mode "election") (get $settings "delete-node-on-exit") }}
   {{- fail "settings.delete-node-on-exit: a standby needs the Node, so use the mode single" }}
 {{- end }}
+{{- if .Values.signedCertificate }}
+  {{- if get $settings "tls-cert-file" }}
+    {{- fail "signedCertificate: cannot go with settings.tls-cert-file" }}
+  {{- end }}
+  {{- $_ := set $settings "rotate-server-certificates" true }}
+{{- end }}
 {{- with .Values.providerConfig }}
   {{- if $.Values.providerConfigSecret.name }}
     {{- fail "providerConfig: cannot go with providerConfigSecret" }}
@@ -40,6 +46,34 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
   {{- $_ := set $settings "provider-config" . }}
 {{- end }}
 {{- toPrettyJson $settings }}
+{{- end }}
+
+{{/* Takes our defaults and the user's values, whose keys replace ours. A null removes its key. */}}
+{{- define "vknode.overridden" -}}
+{{- $result := index . 0 }}
+{{- range $key, $value := index . 1 }}
+  {{- if kindIs "invalid" $value }}
+    {{- $_ := unset $result $key }}
+  {{- else }}
+    {{- $_ := set $result $key $value }}
+  {{- end }}
+{{- end }}
+{{- toYaml $result }}
+{{- end }}
+
+{{- define "vknode.podSecurityContext" -}}
+{{- $ours := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- /* OpenShift gives each namespace a range of groups, and refuses any other. */}}
+{{- if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
+  {{- $_ := set $ours "fsGroup" 65532 }}
+{{- end }}
+{{- include "vknode.overridden" (list $ours .Values.podSecurityContext) }}
+{{- end }}
+
+{{- define "vknode.securityContext" -}}
+{{- $ours := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true }}
+{{- $_ := set $ours "capabilities" (dict "drop" (list "ALL")) }}
+{{- include "vknode.overridden" (list $ours .Values.securityContext) }}
 {{- end }}
 
 {{/* A role and its binding to the agent. Takes the root, a name, a namespace or "", and rules. */}}

@@ -36,20 +36,11 @@ spec:
       {{- with pick .Values "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
       {{- toYaml . | nindent 6 }}
       {{- end }}
-      securityContext:
-        runAsNonRoot: true
-        fsGroup: 65532
-        seccompProfile:
-          type: RuntimeDefault
+      securityContext: {{- include "vknode.podSecurityContext" . | nindent 8 }}
       affinity:
-        # An agent on a virtual node would depend on itself, or only pretend to run.
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - key: type
-                    operator: NotIn
-                    values: [virtual-kubelet]
+            nodeSelectorTerms: {{- include "vknode.nodeSelectorTerms" . | nindent 14 }}
         # The standby should outlive the leader's machine.
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -68,6 +59,9 @@ spec:
             - {{ print "--provider=" .Values.provider | quote }}
             {{- if eq .Values.mode "election" }}
             - --leader-elect
+            {{- end }}
+            {{- if $fleet }}
+            - --fleet-replica=$(REPLICA)
             {{- end }}
             - --metrics-addr=:10255
             - --config=/etc/vknode/config/settings.yaml
@@ -116,11 +110,7 @@ spec:
             requests: {cpu: 100m, memory: 128Mi}
             limits: {memory: 512Mi}
             {{- end }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
+          securityContext: {{- include "vknode.securityContext" . | nindent 12 }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: vknode-config, mountPath: /etc/vknode/config}

@@ -7,15 +7,12 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from tests.containers.test_image import bootstrap_base, online
-from tests.kubelet.lab.images import Image, Layer, pack
 from tests.support.agents import ROOT
-from tests.support.engines import run
+from tests.support.base_image import bootstrap_base, online
+from tests.support.lab.debian import trim
+from tests.support.lab.oci import Image, Layer, pack
 from tests.support.podman import Podman
 from tests.support.tools import cached
-
-_UNUSED = ("usr/share/doc", "usr/share/locale", "usr/share/man", "var/lib/apt")
-"""A quarter of the base, which the node would take long to unpack."""
 
 
 def built():
@@ -47,6 +44,6 @@ def _build(directory):
         package = podman("run", "--name=built", "--entrypoint=python3", image, "-c", script)
         podman("export", f"--output={directory / 'root.tar'}", "built")
         config = json.loads(podman("image", "inspect", image))[0]["Config"]
-    run("tar", "--delete", "-f", directory / "root.tar", *_UNUSED)
+    trim(directory / "root.tar")
     details = {"config": config, "package": package.strip()}
     (directory / "details.json").write_text(json.dumps(details))

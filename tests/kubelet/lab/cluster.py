@@ -15,10 +15,21 @@ from tests.kubelet.lab.registry import serve_registry
 from tests.kubelet.lab.watches import Watch
 from tests.support.api import Api, tls_of
 from tests.support.waiting import until
-from vknode import pki
-from vknode.local.control_plane import ControlPlane
+from vknode.dev.control_plane.certificates import write_pair
+from vknode.dev.control_plane.plane import ControlPlane
+from vknode.system import pki
 
-FEATURE_GATES = {"ContainerRestartRules": True}
+FEATURE_GATES = dict.fromkeys(
+    (
+        "ClusterTrustBundle",
+        "ClusterTrustBundleProjection",
+        "ContainerRestartRules",
+        "EnvFiles",
+        "HostnameOverride",
+    ),
+    True,
+)
+"""These are on by default in later versions than the lab's."""
 
 _COREFILE = """
 cluster.local in-addr.arpa {{
@@ -44,8 +55,7 @@ class _ReachableControlPlane(ControlPlane):
         super()._write_keys()
         addresses = ["127.0.0.1", layout.NODE_IP, "10.96.0.1"]
         pair = pki.issue("kube-apiserver", issuer=self._ca, addresses=addresses)
-        self._write("server.crt", pair.certificate_pem)
-        self._write("server.key", pair.key_pem)
+        write_pair(self._directory, "server", pair)
 
     def _run(self, program, **flags):
         if program == "kube-apiserver":
@@ -54,6 +64,7 @@ class _ReachableControlPlane(ControlPlane):
                 "bind_address": "0.0.0.0",
                 "advertise_address": layout.NODE_IP,
                 "endpoint_reconciler_type": "lease",
+                "runtime_config": "certificates.k8s.io/v1beta1=true",
                 "feature_gates": ",".join(f"{gate}={on}" for gate, on in FEATURE_GATES.items()),
             }
         super()._run(program, **flags)

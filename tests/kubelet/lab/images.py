@@ -1,17 +1,14 @@
 """Small images, made of this machine's programs. Their digests are the same in every lab."""
 
 import hashlib
-import json
 import shutil
 import tempfile
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 from tests.kubelet.lab import layout, programs
 from tests.support.engines import required, run
-from tests.support.tools import cached
-from vknode.local.binaries import find_binaries
+from tests.support.lab.oci import Image, Layer, pack
+from tests.support.tools import cached, lab_binaries
 
 BUSYBOX = f"{layout.REGISTRY}/busybox:1"
 PAUSE = f"{layout.REGISTRY}/pause:1"
@@ -33,24 +30,6 @@ root:x:0:
 app:x:1000:
 extra:x:5000:app
 """
-
-
-@dataclass(frozen=True)
-class Layer:
-    """An uncompressed tar file."""
-
-    path: Path
-
-    @cached_property
-    def digest(self):
-        with self.path.open("rb") as file:
-            return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
-
-
-@dataclass(frozen=True)
-class Image:
-    layers: list[Layer]
-    config: dict = field(default_factory=dict)
 
 
 def single_use(name, registry=layout.REGISTRY):
@@ -90,18 +69,6 @@ def catalogue():
     return find
 
 
-def pack(root, archive):
-    """Make a layer whose digest depends only on the files' content and modes."""
-    run("tar", "-C", root, "--sort=name", "--mtime=@0", "--numeric-owner", "-cf", archive, ".")
-
-
-def config_of(image):
-    architecture = run("dpkg", "--print-architecture").strip()
-    layers = {"type": "layers", "diff_ids": [layer.digest for layer in image.layers]}
-    config = {"architecture": architecture, "os": "linux", "config": image.config, "rootfs": layers}
-    return json.dumps(config).encode()
-
-
 def _make_layers(directory):
     for name, fill in {"busybox": _busybox, "etcd": _etcd, "pause": _pause}.items():
         with tempfile.TemporaryDirectory(dir=directory) as root:
@@ -123,7 +90,7 @@ def _busybox(root):
 def _etcd(root):
     target = root / layout.ETCD.relative_to("/")
     target.parent.mkdir(parents=True)
-    shutil.copy(find_binaries() / "etcd", target)
+    shutil.copy(lab_binaries() / "etcd", target)
 
 
 def _pause(root):

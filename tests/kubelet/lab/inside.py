@@ -49,7 +49,7 @@ def main(kind):
     scenarios = [scenario for scenario in load_scenarios() if scenario.id in expectations]
     cluster = Cluster()
     node = NODES[kind](cluster)
-    if kind != "process":
+    if kind not in ("process", "mock"):
         preload = Scenario("preload", Path(__file__), _preload_images, shows=())
         error = _attempt(Trial(cluster, node, kind, preload), preload)["error"]
         assert not error, f"the node cannot run a pod: {error}"

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from tests.support.lab import supervisor
+
 NODE = "n1"
 NODE_IP = "10.77.0.1"  # cluster DNS listens here too
 POD_CIDR = "10.88.0.0/16"
@@ -11,9 +13,8 @@ PRIVATE_LOGIN = "reader:secret"
 CGROUP = "/vknode-lab"
 MAX_PODS = 110
 
-ROOT = Path("/run/lab")
-"""The lab's temporary directory. It is on a disk, so that a tmpfs volume can be told from it."""
-LOGS = ROOT / "logs"
+ROOT = supervisor.DIRECTORY
+LOGS = supervisor.LOGS
 """Outlives the lab. It holds each program's log, the job and the results."""
 HOST_PATHS = ROOT / "host"
 SECCOMP_PROFILES = ROOT / "kubelet/seccomp"

@@ -7,12 +7,16 @@ import time
 import uuid
 from pathlib import Path
 
+import psutil
+
 from tests.kubelet.lab import images, layout, programs
 from tests.kubelet.lab.cluster import FEATURE_GATES, write
 from tests.kubelet.lab.supervisor import cgroups
 from tests.support import slurm
 from tests.support.api import condition
 from tests.support.engines import run
+from tests.support.lab import docker
+from tests.support.lab.kernel import KUBELET_SETTINGS
 from tests.support.space import Space
 
 RESYNC_PERIOD = "10s"
@@ -33,15 +37,6 @@ _OPEN_GUARDS = {
     "allowPrivileged": True,
     "allowHostNamespaces": True,
     "allowedCapabilities": ["ALL"],
-}
-# A kubelet sets these for the whole machine, unless it finds that they have its values.
-_KERNEL_SETTINGS = {
-    "vm/overcommit_memory": 1,
-    "vm/panic_on_oom": 0,
-    "kernel/panic": 10,
-    "kernel/panic_on_oops": 1,
-    "kernel/keys/root_maxkeys": 1000000,
-    "kernel/keys/root_maxbytes": 25000000,
 }
 _CONTAINERD = """
 version = 2
@@ -123,7 +118,7 @@ class Kubelet(Node):
         return phases == ["Failed"] and self._cluster.events.of_pod("markers", name)
 
     def _start_runtime(self):
-        for name, value in _KERNEL_SETTINGS.items():
+        for name, value in KUBELET_SETTINGS.items():
             run("mount", "--bind", write(f"sysctl/{name}", f"{value}\n"), f"/proc/sys/{name}")
         for directory in cgroups():
             directory.mkdir(exist_ok=True)
@@ -214,12 +209,22 @@ class Process(Vknode):
     provider = "process"
 
 
+class Mock(Vknode):
+    provider = "mock"
+
+    def _provider_config(self):
+        memory = f"{psutil.virtual_memory().total // 1024}Ki"
+        size = {"cpu": psutil.cpu_count(), "memory": memory}
+        return {"strict": True, "podCIDR": layout.POD_CIDR, **size}
+
+
 class Docker(Vknode):
     provider = "docker"
 
     def _start_runtime(self):
         self._cluster.start(
             "dockerd",
+            *("env", f"PATH={docker.search_path()}"),  # for its own containerd and runc
             "dockerd",
             f"--config-file={write('daemon.json', {})}",
             f"--data-root={_STORE}",
@@ -254,4 +259,4 @@ class Slurm(Vknode):
         return _OPEN_GUARDS | self._slurm.config(layout.ROOT / "work")
 
 
-NODES = {"kubelet": Kubelet, "docker": Docker, "process": Process, "slurm": Slurm}
+NODES = {"kubelet": Kubelet, "docker": Docker, "process": Process, "slurm": Slurm, "mock": Mock}

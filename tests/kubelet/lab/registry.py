@@ -1,7 +1,6 @@
 """The read-only part of an image registry: enough for containerd and Docker to pull."""
 
 import base64
-import hashlib
 import json
 import re
 import socket
@@ -10,9 +9,8 @@ from contextlib import suppress
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.kubelet.lab.images import config_of
+from tests.support.lab.oci import MANIFEST, config_of, digest_of, manifest_of
 
-_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 _TLS_HANDSHAKE = b"\x16"
 
 
@@ -25,33 +23,13 @@ def serve_registry(address, find_image, login=None):
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
 
-def _digest(content):
-    return "sha256:" + hashlib.sha256(content).hexdigest()
-
-
 def _documents(image):
     """Functions that give the manifest, and each blob by its digest."""
     config = config_of(image)
-    manifest = {
-        "schemaVersion": 2,
-        "mediaType": _MANIFEST,
-        "config": {
-            "mediaType": "application/vnd.oci.image.config.v1+json",
-            "digest": _digest(config),
-            "size": len(config),
-        },
-        "layers": [
-            {
-                "mediaType": "application/vnd.oci.image.layer.v1.tar",
-                "digest": layer.digest,
-                "size": layer.path.stat().st_size,
-            }
-            for layer in image.layers
-        ],
-    }
+    manifest = manifest_of(image)
     return {
-        "manifest": json.dumps(manifest).encode,
-        _digest(config): lambda: config,
+        "manifest": lambda: manifest,
+        digest_of(config): lambda: config,
         **{layer.digest: layer.path.read_bytes for layer in image.layers},
     }
 
@@ -78,7 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._fail(404, "NAME_UNKNOWN", {})
         content, headers = read(), {}
         if kind == "manifests":
-            headers = {"Content-Type": _MANIFEST, "Docker-Content-Digest": _digest(content)}
+            headers = {"Content-Type": MANIFEST, "Docker-Content-Digest": digest_of(content)}
         self._send(200, content, headers)
 
     def do_HEAD(self):

@@ -5,7 +5,6 @@ import threading
 
 import psutil
 
-from tests.deploy.chart import CHART, helm, helm_program
 from tests.kubelet.lab import agent_image, layout
 from tests.kubelet.lab.cluster import write
 from tests.kubelet.manifests import idle
@@ -13,7 +12,8 @@ from tests.kubelet.points import ready
 from tests.kubelet.scenario import KUBELET_ONLY, scenario
 from tests.support.agents import ROOT
 from tests.support.api import condition
-from tests.support.space import container
+from tests.support.deploy.chart import CHART, helm, helm_program
+from tests.support.space import TOLERATION, container
 
 AGENTS = "/api/v1/namespaces/vknode/pods"
 ELECTION = "/apis/coordination.k8s.io/v1/namespaces/vknode/leases/vknode-vknode"
@@ -83,14 +83,14 @@ def the_standby_takes_over_without_restarting_a_pod(trial):
     first = leader(trial)
     (standby,) = agents.keys() - {first}
 
-    trial.run(idle(), nodeName="vknode", restartPolicy="Always")
+    trial.run(idle(), nodeName="vknode", tolerations=[TOLERATION], restartPolicy="Always")
     trial.observe(ready, label="before")
     before = trial.wait(ready).container("main")
 
     kill_agent(first)
     trial.until(lambda: leader(trial) == standby, "the standby to lead")
     trial.until(lambda: virtual_node_is_ready_at(trial, agents[standby]), "the standby's address")
-    trial.run(idle(), name="later", nodeName="vknode")
+    trial.run(idle(), name="later", nodeName="vknode", tolerations=[TOLERATION])
     trial.observe(ready, "later")
     trial.observe(ready, label="after")
     trial.note("unchanged", trial.wait(ready).container("main") == before)
@@ -128,7 +128,8 @@ def two_helm_releases_are_installed_upgraded_and_uninstalled(trial):
         names = (pod["metadata"]["name"] for pod in space.pods())
         return {name for name in names if name.startswith("sim-")}
 
-    space.create("secrets", "host", stringData={"config.yaml": f"namespaces: [{space.name}]"})
+    config = f"{{namespaces: [{space.name}], isolation: none}}"  # a restricted pod can make none
+    space.create("secrets", "host", stringData={"config.yaml": config})
     install("sim")
     install("host", provider="process", providerConfigSecret={"name": "host"})
     run("simulated", "sim", "true")

@@ -1,7 +1,7 @@
 """Requests and limits, of containers and of pods, and resizing them."""
 
 from tests.kubelet.manifests import idle, sh
-from tests.kubelet.points import Point, condition, failed, idling, ready
+from tests.kubelet.points import Point, condition, failed, idling, ready, restarts
 from tests.kubelet.scenario import DOCKER, one_pod, scenario
 from tests.support.engines import EXCEED_MEMORY
 
@@ -72,3 +72,36 @@ def a_resize_beyond_the_node_is_infeasible(trial):
     larger = {"name": "main", "resources": {"requests": {"cpu": "1000"}}}
     trial.patch({"spec": {"containers": [larger]}}, subresource="resize")
     trial.observe(condition("PodResizePending"))
+
+
+def resize(trial, **resources):
+    trial.patch(
+        {"spec": {"containers": [{"name": "main", "resources": resources}]}}, subresource="resize"
+    )
+
+
+def has_memory_limit(amount):
+    def reached(seen):
+        return seen.container("main").get("resources", {}).get("limits", {}).get("memory") == amount
+
+    return Point(f"the limit {amount}", reached) & ~condition("PodResizeInProgress")
+
+
+@scenario("main.restartCount: 1", on=DOCKER, racy=("*/main.log",))
+def a_resize_policy_restarts_the_container(trial):
+    policy = [{"resourceName": "memory", "restartPolicy": "RestartContainer"}]
+    limited = {"requests": SMALL, "limits": {"memory": "32Mi"}}
+    trial.run(idle(resources=limited, resizePolicy=policy), restartPolicy="Always")
+    trial.wait(ready & idling)
+    resize(trial, limits={"memory": "48Mi"})
+    trial.observe(has_memory_limit("48Mi") & restarts(1) & ready & idling)
+
+
+@scenario("memory: 50331648", "quota: 30000", "main.restartCount: 0", on=DOCKER)
+def new_limits_reach_the_cgroup_of_a_running_container(trial):
+    trial.run(idle(resources={"requests": SMALL, "limits": {"cpu": "200m", "memory": "32Mi"}}))
+    trial.wait(ready & idling)
+    resize(trial, limits={"cpu": "300m", "memory": "48Mi"})
+    trial.observe(has_memory_limit("48Mi"))
+    trial.note("memory", trial.kubectl("exec", "pod", "--", "sh", "-c", MEMORY))
+    trial.note("quota", trial.kubectl("exec", "pod", "--", "sh", "-c", QUOTA))

@@ -1,39 +1,32 @@
-"""Showing what is known about a pod: its status, its Events and the log."""
+"""Writing a pod's status to the API, with the Events that follow from what has changed in it.
+
+`pod.py` derives the status from a report. Every write names the pod's UID, so none can reach
+another pod of the same name.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import structlog
-
-from vknode import clock
+from vknode.backend.client import ProviderClient
+from vknode.backend.rules.events import PodEvent, started
 from vknode.contract.run import RUN_CONDITION
-from vknode.contract.state import EVENT_ONLY, Blocked, Present, Waiting
+from vknode.contract.state import EVENT_ONLY, Blocked, Ended, Held, Present, Waiting
 from vknode.kube.client import Client
 from vknode.kube.errors import ApiError, Conflict, Invalid, NotFound
-from vknode.kube.events import Recorder, Subject
 from vknode.kube.informer import Informer
-from vknode.kube.objects import (
-    Object,
-    conditions_of,
-    container_statuses_of,
-    full_name_of,
-    is_terminal,
-    path_of,
-)
+from vknode.kube.objects import Object, conditions_of, container_statuses_of, is_terminal, path_of
 from vknode.pods.checkpoint import Checkpoint, Stage
 from vknode.pods.entry import PodEntry
 from vknode.pods.status.containers import StatusContext
-from vknode.pods.status.pod import PodFailure, pod_status, status_patch
-from vknode.runtime.base import ContainerRuntime
+from vknode.pods.status.events import PodEvents
+from vknode.pods.status.pod import PodFailure, as_declined, pod_status, status_patch
+from vknode.pods.status.resize import IN_PROGRESS
+from vknode.podspec.values import timestamp
+from vknode.system import clock
 from vknode.telemetry.metrics import STATUS_WRITE_ERRORS
-from vknode.values import timestamp
-
-log = structlog.get_logger()
 
 _FAILURE_REASON = re.compile("^(Err|Invalid|Failed)|(Error|BackOff)$")
-_WARNINGS_REMEMBERED = 16
 _FAILED = ("Failed", True)
-# By the reason for which a container waits: the Events' reasons, and whether each is a Warning.
 _KUBELET_EVENTS = {
     "CrashLoopBackOff": [("BackOff", True)],
     "CreateContainerConfigError": [_FAILED],
@@ -42,129 +35,137 @@ _KUBELET_EVENTS = {
     "ErrImagePull": [_FAILED],
     "ImagePullBackOff": [("BackOff", False), _FAILED],
     "InvalidImageName": [("InspectFailed", True), _FAILED],
+    "Pulling": [("Pulling", False)],
     "RunContainerError": [_FAILED],
 }
+"""A kubelet records these Events when a container waits for a reason. True marks a Warning."""
 
 
 class Publisher:
-    """Its writes raise ApiError."""
+    """Writes the status of pods, and deletes them. A write that fails raises ApiError."""
 
     def __init__(
         self,
         client: Client,
         informer: Informer,
-        recorder: Recorder,
-        provider: str,
-        hosts: Sequence[str],
-        runtime: ContainerRuntime | None = None,
+        events: PodEvents,
+        provider_name: str,
+        host_addresses_of: Callable[[str], Sequence[str]],
+        provider: ProviderClient,
     ) -> None:
         self._client = client
         self._informer = informer
-        self._recorder = recorder
+        self._events = events
+        self._provider_name = provider_name
+        self._host_addresses_of = host_addresses_of
         self._provider = provider
-        self._hosts = hosts
-        self._runtime = runtime
 
     async def publish(
-        self, pod: PodEntry, report: Present, failure: PodFailure | None = None
+        self, entry: PodEntry, report: Present, failure: PodFailure | None = None
     ) -> None:
         """Write what differs, the checkpoint included."""
-        await self._publish(pod, report, failure, always=False)
+        await self._publish(entry, report, failure)
 
-    async def record(self, pod: PodEntry, report: Present) -> None:
+    async def decline(self, entry: PodEntry, report: Held) -> None:
+        """Publish why a DaemonSet's pod is held, in a way that lets the rollout go on."""
+        await self._publish(entry, report, declined=True)
+
+    async def record(self, entry: PodEntry, report: Present) -> None:
         """Write even if nothing seems to differ, so that the server vouches for our view."""
-        await self._publish(pod, report, None, always=True)
+        await self._publish(entry, report, always=True)
 
-    async def delete(self, pod: PodEntry) -> None:
-        if pod.in_api:
-            await self._client.delete(path_of(pod.manifest), pod.uid)
-
-    def record_warning(self, pod: PodEntry, reason: str, message: str) -> None:
-        """A Warning about something that lasts, unless it has been shown."""
-        if (reason, message) not in pod.warnings:
-            if len(pod.warnings) == _WARNINGS_REMEMBERED:
-                pod.warnings.clear()
-            pod.warnings.add((reason, message))
-            self.event(pod, reason, message, warning=True)
-
-    def event(
-        self,
-        pod: PodEntry,
-        reason: str,
-        message: str,
-        *,
-        warning: bool = False,
-        container: str = "",
-    ) -> None:
-        metadata = pod.manifest["metadata"]
-        path = _field_path(pod.manifest, container)
-        subject = Subject("Pod", metadata["namespace"], metadata["name"], pod.uid, pod.node, path)
-        self._recorder.record(subject, reason, message, warning=warning)
-        say = log.warning if warning else log.debug
-        say("pod.event", pod=full_name_of(pod.manifest), reason=reason, message=message)
+    async def delete(self, entry: PodEntry) -> None:
+        if entry.in_api:
+            await self._client.delete(path_of(entry.manifest), entry.uid)
 
     async def _publish(
-        self, pod: PodEntry, report: Present, failure: PodFailure | None, *, always: bool
+        self,
+        entry: PodEntry,
+        report: Present,
+        failure: PodFailure | None = None,
+        *,
+        always: bool = False,
+        declined: bool = False,
     ) -> None:
-        manifest, checkpoint, now = pod.manifest, pod.state.checkpoint, timestamp(clock.now())
-        if not pod.in_api or is_terminal(manifest):
+        manifest = entry.manifest  # the watch may replace the entry's while we wait for a write
+        if not entry.in_api or is_terminal(manifest):
             return
-        context = StatusContext(self._provider, now, checkpoint.restarts, bool(self._runtime))
         for facts in (report, *report.containers.values()):
             if isinstance(facts, Waiting) and facts.reason in EVENT_ONLY:
-                self.record_warning(pod, facts.reason, facts.message)
-        desired = pod_status(manifest, report, failure, context, self._hosts)
-        essentials: Object = {"conditions": []}
+                self._events.warn_once(entry, facts.reason, facts.message)
+
+        checkpoint = entry.state.checkpoint
+        now = timestamp(clock.now())
+        capabilities = self._provider.capabilities_for(manifest)
+        context = StatusContext(
+            self._provider_name,
+            now,
+            checkpoint.restarts,
+            runs_ephemeral=capabilities.runs_ephemeral_containers,
+            resizes=capabilities.resizes,
+            allocation=entry.allocation,
+        )
+        hosts = self._host_addresses_of(entry.node)
+        desired = pod_status(manifest, report, failure, context, hosts)
+        if declined:
+            desired = as_declined(desired)
+        run_conditions = []
         if checkpoint != Checkpoint() or RUN_CONDITION in conditions_of(manifest):
-            essentials["conditions"].append(checkpoint.condition(pod.key))
-        desired["conditions"] += essentials["conditions"]
-        metadata = {"uid": pod.uid}
+            run_conditions.append(checkpoint.condition(entry.key))
+        desired["conditions"] += run_conditions
+        preconditions = {"uid": entry.uid}
         if checkpoint.stage is not Stage.STARTED:  # so that no other agent's record is overwritten
-            metadata["resourceVersion"] = manifest["metadata"]["resourceVersion"]
+            preconditions["resourceVersion"] = manifest["metadata"]["resourceVersion"]
 
         async def write(status: Object) -> None:
-            if (patch := status_patch(manifest, status, now)) or always:
-                await self._patch(manifest, {"metadata": metadata, "status": patch or {}})
-                self._announce(pod, manifest, patch or {}, report)
+            patch = status_patch(manifest, status, now, is_resized=bool(entry.allocation)) or {}
+            if patch or always:
+                await self._patch(manifest, {"metadata": preconditions, "status": patch})
+                self._announce(entry, manifest, patch, report)
 
         try:
             await write(desired)
         except Invalid as error:  # by an admission policy, say. The pod must still be able to end
-            self.record_warning(pod, "StatusRefused", f"the pod's status was refused: {error}")
+            self._events.warn_once(entry, "StatusRefused", f"the pod's status was refused: {error}")
+            essentials: Object = {"conditions": run_conditions}
             if is_terminal({"status": desired}):
                 essentials["phase"] = desired["phase"]
             await write(essentials)
 
-    async def _patch(self, pod: Object, body: Object) -> None:
+    async def _patch(self, manifest: Object, body: Object) -> None:
         try:
-            self._informer.wrote(await self._client.patch(f"{path_of(pod)}/status", body))
+            written = await self._client.patch(f"{path_of(manifest)}/status", body)
         except ApiError as error:
             if not isinstance(error, Conflict | NotFound):
                 STATUS_WRITE_ERRORS.labels("Pod").inc()
             raise
+        self._informer.wrote(written)
 
-    def _announce(self, pod: PodEntry, before: Object, patch: Object, report: Present) -> None:
-        """Events follow from changes of the status, so a restart of the agent repeats none."""
-        if reason := patch.get("reason"):
-            self.event(pod, reason, patch.get("message", ""), warning=reason != "DeadlineExceeded")
-        changes = {key: value for key, value in patch.items() if value}
-        earlier, waits = container_statuses_of(before), {}
-        for name, status in container_statuses_of({"status": changes}).items():
-            if (state := status["state"]) == earlier.get(name, {}).get("state"):
+    def _announce(self, entry: PodEntry, before: Object, patch: Object, report: Present) -> None:
+        """Record the Events that follow from a patch, so a restart of the agent repeats none."""
+        pod_reason = patch.get("reason")
+        if pod_reason:
+            is_warning = pod_reason != "DeadlineExceeded"
+            self._events.record(entry, PodEvent(pod_reason, patch.get("message", ""), is_warning))
+
+        has_resized = {"type": IN_PROGRESS, "$patch": "delete"} in patch.get("conditions", ())
+        if has_resized and not isinstance(report, Ended):
+            self._events.record(entry, PodEvent("ResizeCompleted", "The pod has been resized"))
+
+        earlier = container_statuses_of(before)
+        waits: dict[tuple[str, str], bool] = {}  # whether each reason and message is a failure
+        for name, status in container_statuses_of({"status": patch}).items():
+            state = status["state"]
+            if state == earlier.get(name, {}).get("state"):
                 continue
-            if "running" in state and not (self._runtime and self._runtime.records_events):
-                self.event(pod, "Started", f"Started container {name}", container=name)
-            elif message := state.get("waiting", {}).get("message"):
-                reason = state["waiting"].get("reason", "")
-                blocked = isinstance(report.containers.get(name, report), Blocked)
-                waits[reason, message] = blocked or _FAILURE_REASON.search(reason)
+            if "running" in state and not self._provider.capabilities.records_container_events:
+                self._events.record(entry, started(name), name)
+            waiting = state.get("waiting", {})
+            if waiting.get("message"):
+                reason = waiting.get("reason", "")
+                is_blocked = isinstance(report.containers.get(name, report), Blocked)
+                is_failure = is_blocked or bool(_FAILURE_REASON.search(reason))
+                waits[reason, waiting["message"]] = is_failure
         for (reason, message), is_failure in waits.items():
-            for shown, warning in _KUBELET_EVENTS.get(reason) or [(reason, bool(is_failure))]:
-                self.event(pod, shown, message, warning=warning)
-
-
-def _field_path(pod: Object, container: str) -> str:
-    for key in ("containers", "initContainers", "ephemeralContainers"):
-        if any(spec["name"] == container for spec in pod["spec"].get(key, ())):
-            return f"spec.{key}{{{container}}}"
-    return ""
+            for shown, is_warning in _KUBELET_EVENTS.get(reason, [(reason, is_failure)]):
+                self._events.record(entry, PodEvent(shown, message, is_warning))

@@ -1,7 +1,11 @@
-"""A connection to a remote pod's port, through the remote API server."""
+"""A connection to a remote pod's port, through the remote API server.
+
+As in `relay.py`, the first byte of each WebSocket message is the number of its channel.
+"""
 
 import math
 from contextlib import AsyncExitStack
+from http import HTTPStatus
 
 import anyio
 from aiohttp import ClientWebSocketResponse, WSMsgType
@@ -11,34 +15,40 @@ from vknode.kube.client import Client
 from vknode.kube.errors import ApiError
 
 _PROTOCOL = "v4.channel.k8s.io"
-_DATA, _ERROR = 0, 1
+_DATA = 0
+_ERROR = 1
 _PORT_BYTES = 2  # each channel begins with the port's number
 _LINGER = 5
 
 
-async def forward(client: Client, pod: str, port: int) -> ByteStream:
-    opening = client.websocket(f"{pod}/portforward", [("ports", str(port))], [_PROTOCOL])
+async def forward(client: Client, pod_path: str, port: int) -> ByteStream:
+    """Connect to a port of a remote pod. Raises ConnectionError if the remote refuses."""
+    opening = client.websocket(f"{pod_path}/portforward", [("ports", str(port))], [_PROTOCOL])
     stack = AsyncExitStack()
     try:
-        return _Forwarded(await stack.enter_async_context(opening), stack)
+        socket = await stack.enter_async_context(opening)
     except ApiError as error:
-        hint = ": grant get and create on pods/portforward there" if error.code == 403 else ""
-        raise ConnectionError(f"the remote cluster: {error}{hint}") from None
+        message = f"the remote cluster: {error}"
+        if error.code == HTTPStatus.FORBIDDEN:
+            message += ": grant get and create on pods/portforward there"
+        raise ConnectionError(message) from None
+    return _RemotePortStream(socket, stack)
 
 
-class _Forwarded(ByteStream):
-    """The protocol cannot pass on a half-close, so the pod's side may never end after `send_eof`.
+class _RemotePortStream(ByteStream):
+    """This is a TCP connection to a remote pod, carried by a WebSocket.
 
+    The protocol cannot pass on a half-close, so the pod's side may never end after `send_eof`.
     From then on, the stream ends once the pod has been silent for `_LINGER` seconds.
     """
 
     def __init__(self, socket: ClientWebSocketResponse, stack: AsyncExitStack) -> None:
         self._socket = socket
         self._stack = stack
-        self._opened: set[int] = set()
+        self._opened: set[int] = set()  # the channels whose first message has come
         self._pending = b""
-        self._patience = math.inf
-        self._waiting = anyio.CancelScope()
+        self._patience = math.inf  # for how many seconds `receive` waits
+        self._waiting = anyio.CancelScope()  # that of the latest `receive`, which may be under way
 
     async def send(self, item: bytes) -> None:
         await self._socket.send_bytes(bytes([_DATA]) + item)
@@ -53,20 +63,22 @@ class _Forwarded(ByteStream):
                 self._pending = await self._next_data()
         if not self._pending:
             raise anyio.EndOfStream
-        data, self._pending = self._pending[:max_bytes], self._pending[max_bytes:]
+        data = self._pending[:max_bytes]
+        self._pending = self._pending[max_bytes:]
         return data
 
     async def aclose(self) -> None:
         await self._stack.aclose()
 
     async def _next_data(self) -> bytes:
-        """It is empty if the message held none."""
+        """Receive one message and return the pod's data in it, which may be none."""
         message = await self._socket.receive()
         if message.type is not WSMsgType.BINARY:
             raise anyio.EndOfStream
-        if len(message.data) < 2:
+        if len(message.data) < 2:  # it has at most the number of a channel
             return b""
-        channel, data = message.data[0], bytes(message.data[1:])
+        channel = message.data[0]
+        data = bytes(message.data[1:])
         if channel not in self._opened:
             self._opened.add(channel)
             data = data[_PORT_BYTES:]

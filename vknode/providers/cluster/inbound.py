@@ -1,115 +1,158 @@
-"""What a remote pod says about its run. No I/O."""
+"""What a remote pod says about its run. No I/O.
+
+Each `manifest` here is that of a remote pod. Its containers' states are passed on as they are,
+except those that the remote has added (`added.py`). The hard part is a pod that was deleted or
+evicted there: its containers may exit with 0 although their work was cut short, and if its node is
+lost, no end is ever reported.
+"""
 
 from dataclasses import replace
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
 from vknode import Ended, Running, Waiting
-from vknode.contract.published import ended_from, time_from
+from vknode.backend.published import ended_from, time_from
 from vknode.contract.state import Present
 from vknode.kube.objects import Object, conditions_of, full_name_of, is_terminal, phase_of
 from vknode.providers.cluster import added
 
 _DELETED = "deleted in the remote cluster"
 _OVERDUE = timedelta(seconds=30)
+"""A kubelet that is alive reports a pod's end within this time after its grace period."""
 
 
 class DeletedBy(Enum):
-    """Who deleted a pod while it still ran."""
+    """This says who deleted a remote pod while it still ran."""
 
     US = auto()
     OTHERS = auto()
 
 
 def state_of(
-    pod: Object, now: datetime, *, deleted_by: DeletedBy | None, with_addresses: bool
+    manifest: Object, now: datetime, *, deleted_by: DeletedBy | None, with_addresses: bool
 ) -> Present:
-    addresses = (
-        [address["ip"] for address in pod["status"].get("podIPs", ())] if with_addresses else []
-    )
+    """Return the state of a remote pod's run, with that of each of its own containers."""
+    addresses = []
+    if with_addresses:
+        addresses = [address["ip"] for address in manifest["status"].get("podIPs", ())]
     return replace(
-        _pod_state(pod, now, deleted_by),
-        handle=full_name_of(pod),
-        containers=_containers(pod, deleted_by),
+        _pod_state(manifest, now, deleted_by),
+        handle=full_name_of(manifest),
+        containers=_container_states(manifest, deleted_by),
         addresses=addresses,
     )
 
 
-def is_being_interrupted(pod: Object) -> bool:
-    """Whether it was deleted before its own containers had ended."""
-    return "deletionTimestamp" in pod["metadata"] and not (is_terminal(pod) or _finished_at(pod))
+def is_being_interrupted(manifest: Object) -> bool:
+    """Say whether a pod is deleted although its own containers have not ended."""
+    if "deletionTimestamp" not in manifest["metadata"]:
+        return False
+    return not is_terminal(manifest) and not _finished_at(manifest)
 
 
-def _pod_state(pod: Object, now: datetime, deleted_by: DeletedBy | None) -> Present:
-    status, conditions = pod["status"], conditions_of(pod)
-    eviction = {} if deleted_by is DeletedBy.US else _eviction(pod, deleted_by)
-    if is_terminal(pod) or _is_abandoned(pod, now, evicted=bool(eviction)):
-        message = status.get("message") or eviction.get("message") or "; ".join(added.problems(pod))
-        message = message or ("" if is_terminal(pod) else _DELETED)
-        return Ended(reason=status.get("reason", ""), message=message, preempted=bool(eviction))
-    if (placement := conditions.get("PodScheduled", {})).get("status") == "False":
-        message = f"in the remote cluster: {placement.get('message', '')}"
-        return Waiting(reason=placement.get("reason") or "Unschedulable", message=message)
-    return Running() if phase_of(pod) == "Running" else Waiting()
+def _pod_state(manifest: Object, now: datetime, deleted_by: DeletedBy | None) -> Present:
+    eviction = _eviction(manifest, deleted_by)
+    if is_terminal(manifest) or _is_abandoned(manifest, now, evicted=bool(eviction)):
+        return Ended(
+            reason=manifest["status"].get("reason", ""),
+            message=_why_it_ended(manifest, eviction),
+            preempted=bool(eviction),
+        )
+    scheduled = conditions_of(manifest).get("PodScheduled", {})
+    if scheduled.get("status") == "False":
+        message = f"in the remote cluster: {scheduled.get('message', '')}"
+        return Waiting(reason=scheduled.get("reason") or "Unschedulable", message=message)
+    return Running() if phase_of(manifest) == "Running" else Waiting()
 
 
-def _eviction(pod: Object, deleted_by: DeletedBy | None) -> Object:
-    """Its DisruptionTarget condition, unless that came after its end, as in a drain."""
-    condition = conditions_of(pod).get("DisruptionTarget", {})
+def _why_it_ended(manifest: Object, eviction: Object) -> str:
+    message = manifest["status"].get("message") or eviction.get("message")
+    if message:
+        return str(message)
+    problems = added.problems(manifest)
+    if problems:
+        return "; ".join(problems)
+    return "" if is_terminal(manifest) else _DELETED
+
+
+def _eviction(manifest: Object, deleted_by: DeletedBy | None) -> Object:
+    """Return the DisruptionTarget condition if an eviction has cut the pod short, or else `{}`.
+
+    A drain also sets that condition on pods that have already ended, and those do not count.
+    """
+    if deleted_by is DeletedBy.US:
+        return {}
+    condition = conditions_of(manifest).get("DisruptionTarget", {})
     if condition.get("status") != "True":
         return {}
-    if deleted_by or condition.get("reason") == "TerminationByKubelet":  # which is set last
+    if deleted_by is DeletedBy.OTHERS:  # it was seen to run after its deletion
         return condition
-    finished, evicted = _finished_at(pod), time_from(condition.get("lastTransitionTime"))
-    return {} if finished and evicted and finished < evicted else condition
+    if condition.get("reason") == "TerminationByKubelet":  # which is set after the containers end
+        return condition
+    finished_at = _finished_at(manifest)
+    evicted_at = time_from(condition.get("lastTransitionTime"))
+    if finished_at and evicted_at and finished_at < evicted_at:
+        return {}
+    return condition
 
 
-def _is_abandoned(pod: Object, now: datetime, *, evicted: bool) -> bool:
-    """Whether it is deleted, and no kubelet is going to report its end."""
-    if not (deadline := time_from(pod["metadata"].get("deletionTimestamp"))):
+def _is_abandoned(manifest: Object, now: datetime, *, evicted: bool) -> bool:
+    """Say whether a pod is deleted, and no kubelet is going to report its end."""
+    deadline = time_from(manifest["metadata"].get("deletionTimestamp"))
+    if not deadline:
         return False
-    if not pod["spec"].get("nodeName"):
+    if not manifest["spec"].get("nodeName"):
         return True
-    forced = pod["metadata"].get("deletionGracePeriodSeconds") == 0
+    forced = manifest["metadata"].get("deletionGracePeriodSeconds") == 0
     return (evicted or forced) and now > deadline + _OVERDUE
 
 
-def _finished_at(pod: Object) -> datetime | None:
-    """When the last of its own main containers ended, if all have."""
-    statuses = _own_statuses(pod, "containerStatuses")
-    ends = [status["state"].get("terminated", {}).get("finishedAt") for status in statuses]
-    return max(map(datetime.fromisoformat, ends)) if ends and all(ends) else None
+def _finished_at(manifest: Object) -> datetime | None:
+    """Return when the last of a pod's own main containers ended, or None unless all have."""
+    ends = []
+    for status in _own_statuses(manifest, "containerStatuses"):
+        terminated = status["state"].get("terminated", {})
+        finished_at = time_from(terminated.get("finishedAt"))
+        if not finished_at:
+            return None
+        ends.append(finished_at)
+    return max(ends, default=None)
 
 
-def _own_statuses(pod: Object, field: str) -> list[Object]:
-    statuses = pod["status"].get(field, ())
-    return [status for status in statuses if not added.is_added(pod, status["name"])]
+def _own_statuses(manifest: Object, field: str) -> list[Object]:
+    """Return one of a pod's lists of container statuses, without those of added containers."""
+    statuses = manifest["status"].get(field, ())
+    return [status for status in statuses if not added.is_added(manifest, status["name"])]
 
 
-def _containers(pod: Object, deleted_by: DeletedBy | None) -> dict[str, Present]:
-    handle, holdup = full_name_of(pod), added.holdup(pod)
-    inits, mains = (
-        {status["name"]: _container(status, handle, holdup) for status in _own_statuses(pod, field)}
-        for field in ("initContainerStatuses", "containerStatuses")
-    )
-    if deleted_by is DeletedBy.OTHERS:
-        mains = {name: _interrupted(state) for name, state in mains.items()}
-    if _is_unready_for_another_cause(pod):
-        return {name: _unready(state) for name, state in (inits | mains).items()}
-    return inits | mains
+def _container_states(manifest: Object, deleted_by: DeletedBy | None) -> dict[str, Present]:
+    handle = full_name_of(manifest)
+    holdup = added.holdup(manifest)
+    states = {}
+    for status in _own_statuses(manifest, "initContainerStatuses"):
+        states[status["name"]] = _container_state(status, handle, holdup)
+    for status in _own_statuses(manifest, "containerStatuses"):
+        state = _container_state(status, handle, holdup)
+        if deleted_by is DeletedBy.OTHERS:
+            state = _interrupted(state)
+        states[status["name"]] = state
+    if _is_unready_for_another_cause(manifest):
+        return {name: _unready(state) for name, state in states.items()}
+    return states
 
 
-def _is_unready_for_another_cause(pod: Object) -> bool:
-    """Than its own containers: a silent node, or an added container or readiness gate."""
-    conditions = conditions_of(pod)
-    ready, containers_ready = (
-        conditions.get(kind, {}).get("status") for kind in ("Ready", "ContainersReady")
-    )
-    return ready == "False" and (containers_ready == "True" or added.any_unready(pod))
+def _is_unready_for_another_cause(manifest: Object) -> bool:
+    """Say whether a pod is unready because of its node, an added container or a readiness gate."""
+    conditions = conditions_of(manifest)
+    ready = conditions.get("Ready", {})
+    if ready.get("status") != "False":
+        return False
+    containers_ready = conditions.get("ContainersReady", {})
+    return containers_ready.get("status") == "True" or added.any_unready(manifest)
 
 
 def _interrupted(state: Present) -> Present:
-    """A container that exits 0 because others deleted its pod has not succeeded."""
+    """Take the success from a container that has exited with 0 because others deleted its pod."""
     if isinstance(state, Ended) and state.exit_code == 0:
         return replace(state, exit_code=None, reason="", message=_DELETED)
     return state
@@ -119,26 +162,28 @@ def _unready(state: Present) -> Present:
     return replace(state, ready=False) if isinstance(state, Running) else state
 
 
-def _container(status: Object, handle: str, holdup: str) -> Present:
-    current, last = status["state"], status.get("lastState", {}).get("terminated")
-    state: Present
-    if "terminated" in current:
-        state = ended_from(current["terminated"])
-    elif "running" in current:
-        began = time_from(current["running"].get("startedAt"))
-        state = Running(
-            started_at=began, started=status.get("started", True), ready=status["ready"]
-        )
-    else:
-        why = current.get("waiting", {})
-        state = Waiting(
-            reason=why.get("reason") or Waiting().reason, message=why.get("message") or holdup
-        )
-    previous = replace(ended_from(last), handle=handle) if last else None
+def _container_state(status: Object, handle: str, holdup: str) -> Present:
+    """Read a container's status. `holdup` is its message if it waits and gives none itself."""
+    previous = None
+    last_end = status.get("lastState", {}).get("terminated")
+    if last_end:
+        previous = replace(ended_from(last_end), handle=handle)
     return replace(
-        state,
+        _present_state(status, holdup),
         handle=handle,
         image_id=status.get("imageID", ""),
         restarts=status["restartCount"],
         previous=previous,
     )
+
+
+def _present_state(status: Object, holdup: str) -> Present:
+    state = status["state"]
+    if "terminated" in state:
+        return ended_from(state["terminated"])
+    if "running" in state:
+        began = time_from(state["running"].get("startedAt"))
+        return Running(started_at=began, started=status.get("started", True), ready=status["ready"])
+    waiting = state.get("waiting", {})
+    reason = waiting.get("reason") or Waiting().reason
+    return Waiting(reason=reason, message=waiting.get("message") or holdup)

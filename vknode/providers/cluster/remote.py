@@ -1,4 +1,9 @@
-"""The remote cluster as its watches show it."""
+"""The remote cluster as its watches show it.
+
+One watch sees every remote pod. Those with our label are runs: each change of one is a hint to
+observe it, and tells `mirror.py` which copies are in use. Other people's pods, and the remote's
+nodes, only go into the free capacity (`capacity.py`).
+"""
 
 import anyio
 
@@ -10,95 +15,130 @@ from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, full_name_of, is_terminal, name_of
 from vknode.providers.cluster import added
 from vknode.providers.cluster.capacity import Capacity
+from vknode.providers.cluster.events import Events
 from vknode.providers.cluster.inbound import DeletedBy, is_being_interrupted
 from vknode.providers.cluster.mirror import Mirror
-from vknode.providers.cluster.namespaces import Namespaces
+from vknode.providers.cluster.namespaces import RemoteNamespaces
 from vknode.providers.cluster.outbound import copies_used_by
+from vknode.providers.cluster.platforms import Platform
 from vknode.providers.cluster.quotas import Quotas
-
-OWNER_LABEL = "vknode/owner"
+from vknode.providers.cluster.records import OWNER_LABEL, OwnerLabel, has_label
 
 
 class Remote:
+    """This holds all that is known of the remote cluster, and runs the tasks that keep it so."""
+
     def __init__(self, connection: Connection, context: Context, namespace_prefix: str) -> None:
         self._context = context
-        self._keys: dict[str, str] = {}  # of our pods, by namespace and name
-        self._forgotten: set[str] = set()  # removed, but still in the informer
-        self.label = OWNER_LABEL, node_prefix(context.owner, context.node_names[0])
+        self.label: OwnerLabel = (OWNER_LABEL, node_prefix(context.owner, context.node_names[0]))
         self.pods: dict[str, Object] = {}
-        """Our pods by key. An ended one stays until it is forgotten, even if it is deleted."""
+        """These are our pods by key. An ended one stays until it is forgotten, even if deleted."""
         self.deleted_by: dict[str, DeletedBy] = {}
-        self.namespaces = Namespaces(connection.requests, namespace_prefix, self.label)
+        """This says, by key, who has deleted each pod that was still running then."""
+        self._keys: dict[str, str] = {}  # of our pods in the informer, by namespace and name
+        self._forgotten: set[str] = set()  # the keys of pods that are removed, but still in it
+
+        self.namespaces = RemoteNamespaces(connection.requests, namespace_prefix, self.label)
+        self.events = Events(connection, context, self.namespaces)
+        self.mirror = Mirror(connection, self.label, self._is_synced, self._warn_of_mirror)
         self._capacity = Capacity()
         self._quotas = Quotas(connection, context, self.namespaces, self._capacity_changed)
-        self.mirror = Mirror(connection, self.label, self._synced, self._record_warning)
-        self._pods = Informer(
-            connection.watches, "/api/v1/pods", {}, self._pod_changed, full_name_of
-        )
-        nodes = Informer(connection.watches, "/api/v1/nodes", {}, self._node_changed)
-        self._informers = [self._pods, nodes, *self.mirror.informers.values()]
-        self.wrote = self._pods.wrote
+
+        watches = connection.watches
+        self._pod_informer = Informer(watches, "/api/v1/pods", {}, self._pod_changed, full_name_of)
+        node_informer = Informer(watches, "/api/v1/nodes", {}, self._node_changed)
+        # The provider cannot work without these. It can without those of quotas and Events.
+        self._informers = [self._pod_informer, node_informer, *self.mirror.informers.values()]
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
             for informer in self._informers:
                 tasks.start_soon(supervise, "remote watch", informer.run)
             tasks.start_soon(supervise, "remote quotas", self._quotas.run)
+            tasks.start_soon(supervise, "remote events", self.events.run)
             await self.mirror.run()
 
     async def wait_synced(self) -> None:
         for informer in self._informers:
             await informer.wait_synced()
 
+    def watch_failure(self) -> str:
+        """Return why one of the watches that are needed fails, or an empty text if none does."""
+        for informer in self._informers:
+            if informer.failures.cause:
+                return informer.failures.cause
+        return ""
+
     async def capacity(self) -> dict[str, str]:
+        """Return the capacity that the local Node should show, once it is known."""
         await self.wait_synced()
         await self._quotas.wait_read()
-        in_use = {pod["metadata"]["namespace"] for pod in self.pods.values()}
+        in_use = {manifest["metadata"]["namespace"] for manifest in self.pods.values()}
         return self._capacity.free(self._quotas.by_namespace(in_use))
 
-    def failures(self) -> str:
-        return next(
-            (informer.failures.cause for informer in self._informers if informer.failures.cause), ""
-        )
+    def platforms(self) -> list[Platform]:
+        """Return the platform of each remote node that takes pods."""
+        return self._capacity.platforms()
 
-    def owns(self, obj: Object) -> bool:
-        return self.label in obj["metadata"].get("labels", {}).items()
+    def wrote(self, manifest: Object) -> None:
+        """Take in the API server's answer to a write of a pod, ahead of the watch."""
+        self._pod_informer.wrote(manifest)
 
     def forget(self, key: str) -> None:
-        if (pod := self.pods.pop(key, None)) and full_name_of(pod) in self._keys:
+        """Drop all that is kept about a run, and let go of its copies."""
+        manifest = self.pods.pop(key, None)
+        if manifest and full_name_of(manifest) in self._keys:
             self._forgotten.add(key)
         self.deleted_by.pop(key, None)
+        self.events.forget(key)
         self.mirror.use(key, set())
 
-    def _synced(self) -> bool:
+    def _is_synced(self) -> bool:
         return all(informer.synced.value for informer in self._informers)
 
-    def _record_warning(self, key: str, problem: str) -> None:
+    def _warn_of_mirror(self, key: str, problem: str) -> None:
         self._context.event(key, "MirrorFailed", problem, warning=True)
 
-    def _pod_changed(self, full_name: str, pod: Object | None) -> None:
-        if pod and self.owns(pod):
-            key = self._keys[full_name] = name_of(pod)
-            before, self.pods[key] = self.pods.get(key), pod
-            if not before:  # it may be the first in its namespace
-                self._capacity_changed()
-            self._warn_of_added_containers(key, before, pod)
-            if is_being_interrupted(pod):
-                self.deleted_by.setdefault(key, DeletedBy.OTHERS)
-            self.mirror.use(key, set() if is_terminal(pod) else copies_used_by(pod))
-            self._context.changed(key)
-        elif key := self._keys.pop(full_name, ""):
-            if key in self._forgotten or not is_terminal(self.pods.get(key, {})):
-                self.forget(key)
-            self._forgotten.discard(key)
-            self._context.changed(key)
-        elif self._capacity.update_pod(full_name, pod):
+    def _pod_changed(self, full_name: str, manifest: Object | None) -> None:
+        if manifest and has_label(manifest, self.label):
+            self._our_pod_changed(full_name, manifest)
+        elif full_name in self._keys:
+            self._our_pod_left(full_name)
+        elif self._capacity.update_pod(full_name, manifest):
             self._capacity_changed()
 
-    def _warn_of_added_containers(self, key: str, before: Object | None, pod: Object) -> None:
-        if "deletionTimestamp" not in pod["metadata"] and not is_terminal(pod):
-            for problem in set(added.problems(pod)).difference(added.problems(before or {})):
-                self._context.event(key, "RemoteContainerFailed", problem, warning=True)
+    def _our_pod_changed(self, full_name: str, manifest: Object) -> None:
+        key = name_of(manifest)
+        self._keys[full_name] = key
+        before = self.pods.get(key)
+        self.pods[key] = manifest
+        if not before:  # it may be the first in its namespace
+            self._capacity_changed()
+        self._warn_of_added_containers(key, before, manifest)
+        if is_being_interrupted(manifest):
+            self.deleted_by.setdefault(key, DeletedBy.OTHERS)
+        copies = set() if is_terminal(manifest) else copies_used_by(manifest)
+        self.mirror.use(key, copies)
+        self._context.changed(key)
+
+    def _our_pod_left(self, full_name: str) -> None:
+        """Deal with a pod that is gone, or has lost our label. If it had ended, its end is kept."""
+        key = self._keys.pop(full_name)
+        had_ended = is_terminal(self.pods.get(key, {}))
+        # A late watch event may have brought back a pod that was forgotten.
+        if key in self._forgotten or not had_ended:
+            self.forget(key)
+        self._forgotten.discard(key)
+        self._context.changed(key)
+
+    def _warn_of_added_containers(self, key: str, before: Object | None, manifest: Object) -> None:
+        """Record a Warning for each new problem of a container that the remote has added."""
+        if "deletionTimestamp" in manifest["metadata"] or is_terminal(manifest):
+            return
+        problems = set(added.problems(manifest))
+        known = set(added.problems(before or {}))
+        for problem in problems - known:
+            self._context.event(key, "RemoteContainerFailed", problem, warning=True)
 
     def _node_changed(self, name: str, node: Object | None) -> None:
         if self._capacity.update_node(name, node):

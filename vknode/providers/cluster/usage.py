@@ -1,4 +1,4 @@
-"""Usage, from the remote's metrics API.
+"""The usage of remote containers, from the remote's metrics API.
 
 That API gives CPU as a rate, and a kubelet gives a total. So the rate is added up over the time
 between requests, and whoever divides two totals by that time gets the rate back.
@@ -7,61 +7,93 @@ between requests, and whoever divides two totals by that time gets the rate back
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from http import HTTPStatus
 
 from vknode import Run, Stats, Usage
-from vknode.contract.published import time_from
+from vknode.backend.published import time_from
 from vknode.kube.client import Client
 from vknode.kube.errors import ApiError
 from vknode.kube.objects import Object, container_statuses_of, name_of
-from vknode.values import parse_quantity
+from vknode.podspec.values import parse_quantity
+from vknode.providers.cluster.records import OwnerLabel, selector_of
 
 
-async def read_metrics(client: Client, label: tuple[str, str]) -> list[Object]:
-    """The PodMetrics of our pods."""
+async def read_metrics(client: Client, label: OwnerLabel) -> list[Object]:
+    """Return the PodMetrics of our pods, or raise a RuntimeError that says why there are none."""
+    query = {"labelSelector": selector_of(label)}
     try:
-        query = {"labelSelector": "=".join(label)}
-        return list((await client.get("/apis/metrics.k8s.io/v1beta1/pods", query))["items"] or ())
+        listed = await client.get("/apis/metrics.k8s.io/v1beta1/pods", query)
     except ApiError as error:
-        hint = ": install metrics-server there" if error.code == 404 else ""
+        hint = ": install metrics-server there" if error.code == HTTPStatus.NOT_FOUND else ""
         raise RuntimeError(f"the remote cluster gives no usage: {error}{hint}") from None
+    return list(listed["items"] or ())
 
 
 @dataclass
-class _Total:
+class _CpuTotal:
+    """This is the CPU time of one container, from its start until a certain moment."""
+
     until: datetime
-    cpu_seconds: float = 0
+    seconds: float = 0
+
+    def advance(self, cores: float, now: datetime) -> float:
+        """Count the time until now at this rate, and return the CPU seconds that this adds."""
+        elapsed = max(0, (now - self.until).total_seconds())
+        spent = cores * elapsed
+        self.seconds += spent
+        self.until = now
+        return spent
 
 
-class Meter:
+class UsageTotals:
+    """This turns the remote's rates of CPU use into totals, for each container and for the node."""
+
     def __init__(self) -> None:
-        self._totals: dict[tuple[str, str, datetime | None], _Total] = {}
+        # The key has a container's start time, so that its total begins anew after a restart.
+        self._totals: dict[tuple[str, str, datetime | None], _CpuTotal] = {}
         self._node_cpu_seconds = 0.0  # it must not fall when a container ends
 
     def stats(self, runs: Sequence[Run], metrics: Sequence[Object], now: datetime) -> Stats:
-        """`runs` are all the running containers. One without metrics is left out."""
-        measured = {
-            (name_of(pod), container["name"]): container["usage"]
-            for pod in metrics
-            for container in pod.get("containers") or ()
-        }
-        before, self._totals, containers = self._totals, {}, {}
+        """Return the usage of `runs`, which must be all running containers, and that of the node.
+
+        A container that has no metrics is left out.
+        """
+        measured = _usage_by_container(metrics)
+        earlier = self._totals
+        self._totals = {}
+        containers = {}
         for run in runs:
-            key = run.key, run.container, (began := _started_at(run))
-            total = self._totals[key] = before.get(key) or _Total(began or now)
-            if usage := measured.get((run.key, run.container)):
-                elapsed = max(0, (now - total.until).total_seconds())
-                spent = float(parse_quantity(usage.get("cpu", "0"))) * elapsed
-                total.until, total.cpu_seconds = now, total.cpu_seconds + spent
-                self._node_cpu_seconds += spent if key in before else 0
-                containers[run.key, run.container] = Usage(
-                    cpu_seconds=total.cpu_seconds,
-                    memory_bytes=int(parse_quantity(usage.get("memory", "0"))),
-                )
+            began = _started_at(run)
+            key = (run.key, run.container, began)
+            total = earlier.get(key) or _CpuTotal(until=began or now)
+            self._totals[key] = total
+            usage = measured.get((run.key, run.container))
+            if not usage:
+                continue
+            cores = float(parse_quantity(usage.get("cpu", "0")))
+            spent = total.advance(cores, now)
+            if key in earlier:  # a first reading covers a whole life, and would be a false spike
+                self._node_cpu_seconds += spent
+            containers[run.key, run.container] = Usage(
+                cpu_seconds=total.seconds,
+                memory_bytes=int(parse_quantity(usage.get("memory", "0"))),
+            )
         memory = sum(usage.memory_bytes for usage in containers.values())
         node = Usage(cpu_seconds=self._node_cpu_seconds, memory_bytes=memory)
         return Stats(containers=containers, node=node)
 
 
+def _usage_by_container(metrics: Sequence[Object]) -> dict[tuple[str, str], Object]:
+    """Return each container's `usage`, by the name of its pod, which is the key, and its own."""
+    measured = {}
+    for pod_metrics in metrics:
+        for container in pod_metrics.get("containers") or ():
+            measured[name_of(pod_metrics), container["name"]] = container["usage"]
+    return measured
+
+
 def _started_at(run: Run) -> datetime | None:
-    state = container_statuses_of(run.manifest).get(run.container, {}).get("state", {})
-    return time_from(state.get("running", {}).get("startedAt"))
+    """Return when a container started, according to the local pod's published status."""
+    status = container_statuses_of(run.manifest).get(run.container, {})
+    running = status.get("state", {}).get("running", {})
+    return time_from(running.get("startedAt"))

@@ -1,116 +1,173 @@
-"""A container's output and terminals: logs, exec and attach."""
+"""Exec and attach, which join a user's streams to those of a process in a container.
 
+Both work on a hijacked connection (`engine.py`). With a terminal, that carries plain bytes. Without
+one, the output comes in frames that tell standard output from standard error. Here, `path` is the
+engine's path of the exec or of the container.
+"""
+
+import os
+import re
+import signal
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
-from datetime import datetime
+from contextlib import AsyncExitStack, nullcontext, suppress
+from http import HTTPStatus
 
 import anyio
-import psutil
 from anyio.streams.buffered import BufferedByteStream
 
-from vknode.contract.access import LogChunk, LogOptions, Streams
-from vknode.providers.docker.engine import Engine, EngineError, frames
+from vknode.contract.access import Streams
+from vknode.providers.docker.engine import STDOUT, Engine, EngineError, frames
+from vknode.providers.docker.specs import TERMINAL_TYPE
 
-_LINE_LIMIT = 16 * 1024 * 1024
 _CLEAN_UP_DEADLINE = 1
+_POLL_INTERVAL = 0.02
+_RESIZE_ATTEMPTS = 20
+_RESIZE_RETRY_DELAY = 0.05
 _BROKEN = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
+_START_ERROR = re.compile(rb"OCI runtime exec failed: |Error: .*OCI (runtime|permission denied)")
+"""Docker and podman say this if a command cannot be run, as if it were the command's output."""
 
 
-async def logs(engine: Engine, name: str, options: LogOptions) -> AsyncIterator[LogChunk]:
-    tty = (await engine.call("GET", f"/containers/{name}/json"))["Config"]["Tty"]
-    query = dict.fromkeys(("stdout", "stderr", "timestamps"), "1")
-    query["follow"] = str(int(options.follow))
-    if options.tail is not None:
-        query["tail"] = str(options.tail)
-    if options.since:
-        query["since"] = str(int(options.since.timestamp()))
-    async with engine.stream("GET", f"/containers/{name}/logs", None, **query) as content:
-        if tty:
-            while line := await content.readline(max_line_length=_LINE_LIMIT):
-                yield _stamped(line)
-        else:
-            async for _, data in frames(content.readexactly):
-                yield _stamped(data)
+async def execute(
+    engine: Engine, name: str, command: Sequence[str], streams: Streams, lock: anyio.Lock | None
+) -> int:
+    """Run a command in a container and return its exit code, or raise EngineError.
 
-
-async def execute(engine: Engine, name: str, command: Sequence[str], streams: Streams) -> int:
-    attached = {
+    If there is a `lock`, it is held until the command runs. A cancellation ends the command.
+    """
+    body = {
+        "Cmd": list(command),
+        "Env": [f"TERM={TERMINAL_TYPE}"] if streams.tty else [],
         "AttachStdin": streams.stdin is not None,
         "AttachStdout": True,
         "AttachStderr": True,
+        "Tty": streams.tty,
     }
-    terminal = {"Tty": streams.tty}
-    body = {"Cmd": list(command), **attached, **terminal}
-    path = f"/exec/{(await engine.call('POST', f'/containers/{name}/exec', body))['Id']}"
+    path = ""  # until the exec exists
     try:
-        async with engine.hijack(f"{path}/start", terminal) as connection:
-            await _relay(engine, path, connection, streams, tty=streams.tty)
-        while True:  # the engine learns of the exit a moment after the streams end
-            if not (info := await engine.call("GET", f"{path}/json"))["Running"]:
-                return int(info["ExitCode"])
-            await anyio.sleep(0.02)
+        async with AsyncExitStack() as stack:
+            async with lock or nullcontext():
+                created = await engine.call("POST", f"/containers/{name}/exec", body)
+                path = f"/exec/{created['Id']}"
+                started = engine.hijack(f"{path}/start", {"Tty": streams.tty})
+                connection = await stack.enter_async_context(started)
+                if lock:
+                    await _wait_until_begun(engine, path)
+            await _join(engine, path, connection, streams, tty=streams.tty)
+        return await _wait_for_exit_code(engine, path)
     except BaseException:
-        with anyio.move_on_after(_CLEAN_UP_DEADLINE, shield=True):
-            await _kill(engine, path)
+        if path:
+            with anyio.move_on_after(_CLEAN_UP_DEADLINE, shield=True):
+                await _kill(engine, path)
         raise
 
 
 async def attach(engine: Engine, name: str, streams: Streams) -> None:
+    """Join the user's streams to a container's own, until the container ends."""
     path = f"/containers/{name}"
-    tty = (await engine.call("GET", f"{path}/json"))["Config"]["Tty"]
-    query = dict.fromkeys(("stream", "stdout", "stderr"), "1")
-    query["stdin"] = str(int(streams.stdin is not None))
-    async with engine.hijack(f"{path}/attach", None, **query) as connection:
-        await _relay(engine, path, connection, streams, tty=tty)
+    info = await engine.call("GET", f"{path}/json")
+    tty = info["Config"]["Tty"]  # the container has or lacks one, whatever the user asks for
+    stdin = "0" if streams.stdin is None else "1"
+    attached = engine.hijack(f"{path}/attach", stream="1", stdout="1", stderr="1", stdin=stdin)
+    async with attached as connection:
+        await _join(engine, path, connection, streams, tty=tty)
 
 
-async def _relay(
+async def _join(
     engine: Engine, path: str, connection: BufferedByteStream, streams: Streams, *, tty: bool
 ) -> None:
-    async def feed() -> None:
-        if not streams.stdin:
-            return
-        with suppress(*_BROKEN):  # the command need not read it all
-            async for data in streams.stdin:
-                await connection.send(data)
-            if not tty:
-                await connection.send_eof()
-
-    async def resize() -> None:
-        async for columns, rows in streams.terminal_size:
-            for _ in range(20):  # refused until the process is there
-                with suppress(EngineError):
-                    await engine.call("POST", f"{path}/resize", h=str(rows), w=str(columns))
-                    break
-                await anyio.sleep(0.05)
-
+    """Pass on input, output and the terminal's size, until the output ends."""
     async with anyio.create_task_group() as inputs:
-        inputs.start_soon(feed)
-        with suppress(anyio.BrokenResourceError):  # a reset, if input was left unread
-            if tty:
-                inputs.start_soon(resize)
-                async for data in connection:
-                    await streams.stdout.send(data)
-            else:
-                async for stream, data in frames(connection.receive_exactly):
-                    await (streams.stdout if stream == 1 else streams.stderr).send(data)
+        inputs.start_soon(_copy_input, connection, streams, tty)
+        if tty:
+            inputs.start_soon(_follow_terminal_size, engine, path, streams)
+        refusal = await _copy_output(engine, path, connection, streams, tty=tty)
         inputs.cancel_scope.cancel()
+    if refusal:  # raised inside the task group, it would be wrapped in an ExceptionGroup
+        raise EngineError(HTTPStatus.INTERNAL_SERVER_ERROR, refusal)
+
+
+async def _copy_input(connection: BufferedByteStream, streams: Streams, tty: bool) -> None:
+    if not streams.stdin:
+        return
+    with suppress(*_BROKEN):  # the command need not read it all
+        async for data in streams.stdin:
+            await connection.send(data)
+        if not tty:
+            await connection.send_eof()
+
+
+async def _follow_terminal_size(engine: Engine, path: str, streams: Streams) -> None:
+    async for columns, rows in streams.terminal_size:
+        for _ in range(_RESIZE_ATTEMPTS):
+            try:
+                await engine.call("POST", f"{path}/resize", h=str(rows), w=str(columns))
+            except EngineError:  # it is refused until the process is there
+                await anyio.sleep(_RESIZE_RETRY_DELAY)
+            else:
+                break
+
+
+async def _copy_output(
+    engine: Engine, path: str, connection: BufferedByteStream, streams: Streams, *, tty: bool
+) -> str | None:
+    """Copy all output to the user. If an exec could not begin, return the engine's message."""
+    may_be_refusal = path.startswith("/exec/")  # and then only the first piece
+    with suppress(anyio.BrokenResourceError):  # a reset, if input was left unread
+        async for stream, data in _output(connection, tty=tty):
+            if may_be_refusal and await _is_refusal(engine, path, data):
+                return data.decode(errors="replace").strip()
+            may_be_refusal = False
+            output = streams.stdout if stream == STDOUT else streams.stderr
+            await output.send(data)
+    return None
+
+
+async def _is_refusal(engine: Engine, path: str, data: bytes) -> bool:
+    """Say whether some output is the engine's own. A command could print the same words."""
+    if not _START_ERROR.match(data):
+        return False
+    info = await engine.call("GET", f"{path}/json")
+    return not info["Pid"]
+
+
+def _output(connection: BufferedByteStream, *, tty: bool) -> AsyncIterator[tuple[int, bytes]]:
+    """Return the pieces of a process's output, each with its stream's number."""
+    if tty:
+        return ((STDOUT, data) async for data in connection)
+    return frames(connection.receive_exactly)
+
+
+async def _wait_until_begun(engine: Engine, path: str) -> None:
+    while True:
+        info = await engine.call("GET", f"{path}/json")
+        if info["Pid"] or info["ExitCode"] is not None:
+            return
+        await anyio.sleep(_POLL_INTERVAL)
+
+
+async def _wait_for_exit_code(engine: Engine, path: str) -> int:
+    """Return an exec's exit code, which the engine learns a moment after the streams end."""
+    while True:
+        info = await engine.call("GET", f"{path}/json")
+        if not info["Running"]:
+            return int(info["ExitCode"])
+        await anyio.sleep(_POLL_INTERVAL)
 
 
 async def _kill(engine: Engine, path: str) -> None:
-    """The API cannot end an exec, so kill its PID if that is in the container's cgroup."""
-    with suppress(EngineError, OSError, psutil.Error):
+    """End an exec by its PID, if that is in the container's cgroup. The API has no way to.
+
+    The rest of its process group is hung up on, so a job under `setsid` or `nohup` runs on.
+    """
+    with suppress(EngineError, OSError):
         info = await engine.call("GET", f"{path}/json")
-        if info["Running"] and info["Pid"]:
-            process = psutil.Process(info["Pid"])
-            if info["ContainerID"] in await anyio.Path(f"/proc/{process.pid}/cgroup").read_text():
-                for member in (*process.children(recursive=True), process):
-                    member.kill()
-
-
-def _stamped(line: bytes) -> LogChunk:
-    stamp, _, data = line.partition(b" ")
-    try:
-        return LogChunk(data=data, time=datetime.fromisoformat(stamp.decode()))
-    except ValueError:  # podman stamps only the first piece of a long line
-        return LogChunk(data=line)
+        pid = info["Pid"]
+        if not info["Running"] or not pid:
+            return
+        # If the engine is on another machine, the PID is that of some other process here.
+        cgroups = await anyio.Path(f"/proc/{pid}/cgroup").read_text()
+        if info["ContainerID"] in cgroups:
+            with suppress(ProcessLookupError):  # it leads no group
+                os.killpg(pid, signal.SIGHUP)
+            os.kill(pid, signal.SIGKILL)

@@ -1,102 +1,137 @@
-"""A simulated container: a start time and a script. Its state follows from the time."""
+"""A simulated container, which is only a start time and a script.
+
+Nothing runs and no state is stored: the state, the usage and the log are worked out from the time
+at which they are asked for. An edit of the pod gives the container a new script. The old ones are
+kept, since the CPU time and the log that they have caused must stay.
+"""
 
 import hashlib
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import lru_cache
 
 from vknode.contract.access import LogChunk, Usage
-from vknode.contract.images import image_repository
 from vknode.contract.state import Ended, Running, Waiting
+from vknode.podspec.images import image_repository
 from vknode.providers.mock.script import KILLED, Script
 
 _TERMINATED = 143
+"""This is the exit code of a process that SIGTERM has ended."""
 
 
 @dataclass(slots=True)
 class SimulatedContainer:
+    """This is one attempt at a container. It has no clock, so its methods are told the time."""
+
     name: str
     image: str
     script: Script
     begins: datetime
     edits: tuple[tuple[datetime, Script], ...] = ()
-    """Each script that it had before, with the time at which that was replaced."""
+    """These are its earlier scripts, each with the time at which it was replaced."""
     stopped: Ended | None = None
-    """The end that `stop` has given it, which may lie ahead."""
+    """This is the end that `stop` has given it, which may lie ahead."""
+    handle: str = ""
+    limits: Mapping[str, float] = field(default_factory=dict)
 
     def state(self, now: datetime) -> Waiting | Running | Ended:
-        if (end := self._end()) and end.finished_at and end.finished_at <= now:
+        end = self._end()
+        if end and end.finished_at and end.finished_at <= now:
             began = self.begins if self.begins <= end.finished_at else None
-            return replace(end, started_at=began, image_id=_image_id(self.image))
+            return replace(
+                end, started_at=began, handle=self.handle, image_id=_image_id(self.image)
+            )
         if now < self.begins:
             return Waiting()
-        return Running(started_at=self.begins, image_id=_image_id(self.image))
+        return Running(started_at=self.begins, handle=self.handle, image_id=_image_id(self.image))
 
-    def changes_at(self) -> tuple[datetime | None, ...]:
-        return self.begins, end.finished_at if (end := self._end()) else None
+    def changes_at(self) -> tuple[datetime, ...]:
+        """Return the times at which the state changes, whether they are past or ahead."""
+        end = self._end()
+        if end and end.finished_at:
+            return self.begins, end.finished_at
+        return (self.begins,)
 
     def edit(self, script: Script, now: datetime) -> None:
+        """Follow another script from now on. Its delay counts if the container has yet to begin."""
         if now < self.begins:
-            self.begins = max(
-                now, self.begins + timedelta(seconds=script.delay - self.script.delay)
-            )
+            shift = timedelta(seconds=script.delay - self.script.delay)
+            self.begins = max(now, self.begins + shift)
         else:
             self.edits = (*self.edits, (now, self.script))
         self.script = script
 
     def stop(self, grace: float, now: datetime) -> None:
-        """A server shuts down cleanly; a task that is cut short has not succeeded."""
+        """End the container after its stop delay, or kill it at once if there is no grace."""
         delay = self.script.stop_delay if now >= self.begins else 0
-        code = 0 if self.script.duration == math.inf else _TERMINATED
         if delay and not grace:
             self.stopped = Ended(exit_code=KILLED, finished_at=now)
         elif not self.stopped:
+            # A server shuts down cleanly, but a task that is cut short has not succeeded.
+            code = 0 if self.script.duration == math.inf else _TERMINATED
             self.stopped = Ended(exit_code=code, finished_at=now + timedelta(seconds=delay))
 
     def usage(self, now: datetime) -> Usage:
-        periods = self._periods(now)
+        cpu_seconds = sum(
+            script.cores * max(0, (ended - began).total_seconds())
+            for began, ended, script in self._periods(now)
+        )
         return Usage(
-            cpu_seconds=sum(s.cores * max(0, (end - at).total_seconds()) for at, end, s in periods),
-            cpu_cores=self.script.cores,
-            memory_bytes=self.script.memory,
+            cpu_seconds=cpu_seconds, cpu_cores=self.script.cores, memory_bytes=self.script.memory
         )
 
     def log(self, now: datetime) -> Iterator[LogChunk]:
-        """Each text that it was given, from when it was given. Without one, its start and end."""
-        shown = None
-        for at, _, script in self._periods(now):
-            text = f"mock: {self.name} has started" if script.log is None else script.log
-            if text != shown and (script.log is not None or shown is None):
-                yield from (
-                    LogChunk(data=f"{line}\n".encode(), time=at) for line in text.splitlines()
-                )
-            shown = text
-        if self.script.log is None and isinstance(end := self.state(now), Ended):
-            line = f"mock: {self.name} has exited with {end.exit_code}\n"
-            yield LogChunk(data=line.encode(), time=end.finished_at)
+        """Yield each text that the container was told to log, with the time when it was told.
+
+        A container that was told none logs its start and its end.
+        """
+        previous = None
+        for began, _, script in self._periods(now):
+            if script.log is None:
+                text = f"mock: {self.name} has started"
+                is_news = previous is None
+            else:
+                text = script.log
+                is_news = text != previous
+            if is_news:
+                for line in text.splitlines():
+                    yield LogChunk(data=f"{line}\n".encode(), time=began)
+            previous = text
+        if self.script.log is None:
+            state = self.state(now)
+            if isinstance(state, Ended):
+                line = f"mock: {self.name} has exited with {state.exit_code}\n"
+                yield LogChunk(data=line.encode(), time=state.finished_at)
 
     def _periods(self, now: datetime) -> Iterator[tuple[datetime, datetime, Script]]:
+        """Yield from when and until when each script has applied, and the script."""
         began = self.begins
         for ended, script in (*self.edits, (now, self.script)):
             yield began, ended, script
             began = ended
 
     def _end(self) -> Ended | None:
-        """An edit cannot move it into the past."""
-        if (script := self.script).duration == math.inf:
+        """Return the end that comes first, by the script or by `stop`, or None if none is due."""
+        script = self.script
+        if script.duration == math.inf:
             return self.stopped
-        at = self.begins + timedelta(seconds=script.duration)
-        at = max(at, self.edits[-1][0]) if self.edits else at
-        if self.stopped and self.stopped.finished_at and self.stopped.finished_at < at:
+        finished_at = self.begins + timedelta(seconds=script.duration)
+        if self.edits:  # an edit cannot move the end into the past
+            edited_at, _ = self.edits[-1]
+            finished_at = max(finished_at, edited_at)
+        if self.stopped and self.stopped.finished_at and self.stopped.finished_at < finished_at:
             return self.stopped
-        return Ended(exit_code=script.exit_code, reason=script.reason, finished_at=at)
+        return Ended(exit_code=script.exit_code, reason=script.reason, finished_at=finished_at)
 
 
 @lru_cache(maxsize=1024)
 def _image_id(image: str) -> str:
-    digest = image.partition("@")[2] or f"sha256:{hashlib.sha256(image.encode()).hexdigest()}"
+    """Return an id in a kubelet's form. Unless the name has a digest, one is made up from it."""
+    digest = image.partition("@")[2]
+    if not digest:
+        digest = f"sha256:{hashlib.sha256(image.encode()).hexdigest()}"
     try:
         return f"{image_repository(image)}@{digest}"
     except ValueError:

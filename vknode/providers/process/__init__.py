@@ -1,20 +1,10 @@
-"""A back end that runs each container's command on the host.
+"""The `process` provider, which runs each container's command on the agent's own host.
 
-`runtime.py` and what it imports also run in Slurm jobs, where there is neither pydantic nor psutil.
-So the provider itself is imported only when it is asked for.
+Start with `provider.py`. `config.py` has its settings, `admission.py` what it refuses,
+`networks.py` which network a pod gets, and `descendants.py` what needs psutil. The running itself
+is in `vknode/host/`, which Slurm shares.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from vknode.providers.process.provider import ProcessProvider
-else:
-
-    def __getattr__(name):
-        if name != "ProcessProvider":
-            raise AttributeError(name)
-        return import_module(f"{__name__}.provider").ProcessProvider
-
+from vknode.providers.process.provider import ProcessProvider
 
 __all__ = ["ProcessProvider"]

@@ -1,46 +1,108 @@
-"""A container's processes, found among the host's. This blocks."""
+"""A container's processes, found among the host's with psutil. This blocks.
+
+`vknode/host/` may not import psutil, and reads Linux's `/proc` instead. So this module has what
+only the `process` provider needs: usage, and the ways that also work on macOS.
+"""
 
 import os
 import signal
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from vknode.contract.access import Usage
-from vknode.providers.process.container import Container
+from vknode.host.container import HostContainer
+from vknode.host.listeners import Listener
 
 
 class ProcessTree:
-    """One scan of the host's processes, for any number of containers."""
+    """This is one scan of the host's processes, in which each container can be measured once."""
 
     def __init__(self) -> None:
         self._children: defaultdict[int, list[psutil.Process]] = defaultdict(list)
         for pid in psutil.pids():
             with suppress(psutil.Error):
-                self._children[(process := psutil.Process(pid)).ppid()].append(process)
+                process = psutil.Process(pid)
+                self._children[process.ppid()].append(process)
 
-    def usage(self, container: Container) -> Usage | None:
-        """Of its shim's descendants, including those that have ended."""
-        with suppress(psutil.Error):
-            usage = self._below(shim) if (shim := container.status().shim) else None
-            return usage if container.alive() else None  # else the PID may be another's
-        return None
+    def usage(self, container: HostContainer) -> Usage | None:
+        """Return what a container's processes use, or None if it is not running.
 
-    def _below(self, shim: int) -> Usage:
-        cpu, memory = sum(psutil.Process(shim).cpu_times()[2:4]), 0
-        pending = self._children.pop(shim, [])
-        while pending:
-            pending += self._children.pop((process := pending.pop()).pid, [])
+        The CPU time includes that of its processes that have ended.
+        """
+        shim = container.status().shim
+        if not shim:
+            return None
+        try:
+            usage = self._usage_below(shim)
+        except psutil.Error:
+            return None
+        if not container.alive():  # then the PID may have been another's
+            return None
+        return usage
+
+    def _usage_below(self, shim: int) -> Usage:
+        # The shim's own time is not the container's, but that of the children it has reaped is.
+        times = psutil.Process(shim).cpu_times()
+        cpu = times.children_user + times.children_system
+        memory = 0
+        for process in self._take_descendants(shim):
             with suppress(psutil.Error):
-                cpu += sum(process.cpu_times()[:4])
+                times = process.cpu_times()
+                cpu += times.user + times.system + times.children_user + times.children_system
                 memory += process.memory_info().rss
         return Usage(cpu_seconds=cpu, memory_bytes=memory)
 
+    def _take_descendants(self, ancestor: int) -> Iterator[psutil.Process]:
+        """Yield the processes below one, and forget them, so that a reused PID makes no cycle."""
+        pending = self._children.pop(ancestor, [])
+        while pending:
+            process = pending.pop()
+            pending += self._children.pop(process.pid, [])
+            yield process
 
-def kill_group(container: Container) -> None:
-    """For processes that have lost their shim and have no mark, unless the PID is another's now."""
-    if (status := container.status()).pid and status.spawned_at:
-        with suppress(OSError, psutil.Error):
-            if psutil.Process(status.pid).create_time() <= status.spawned_at:
-                os.killpg(status.pid, signal.SIGKILL)
+
+def listeners_on(port: int, containers: Iterable[HostContainer]) -> list[Listener]:
+    """Return a port's listeners where there is no `/proc`. Only root sees other users' too."""
+    running = [container for container in containers if container.alive()]
+    found = []
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            for socket in process.net_connections("tcp"):
+                if socket.status == psutil.CONN_LISTEN and socket.laddr.port == port:
+                    is_own = any(_belongs_to(container, process) for container in running)
+                    found.append(Listener(socket.laddr.ip, is_own))
+    return found
+
+
+def _belongs_to(container: HostContainer, process: psutil.Process) -> bool:
+    """Say whether a process is one of a container's.
+
+    Only on Linux does a shim adopt orphans. Elsewhere an orphan's session or its home tells.
+    """
+    status = container.status()
+    ancestors = [parent.pid for parent in process.parents()]
+    if status.shim in ancestors:
+        return True
+    if os.getsid(process.pid) == status.pid:
+        return True
+    home = Path(process.environ().get("HOME", ""))
+    return home.is_relative_to(container.directory)
+
+
+def kill_group(container: HostContainer) -> None:
+    """Kill the process group of a container that has lost its shim.
+
+    This reaches processes that have no mark, as on macOS. It spares a PID that is another's now.
+    """
+    status = container.status()
+    if not (status.pid and status.spawned_at):
+        return
+    with suppress(OSError, psutil.Error):
+        created_at = psutil.Process(status.pid).create_time()
+        if created_at <= status.spawned_at:
+            os.killpg(status.pid, signal.SIGKILL)

@@ -1,185 +1,149 @@
-"""The way to the helper on the login node, locally or through the system's ssh.
+"""The agent's link to the site: calls to the login helper, and streams to jobs.
 
-The command line is always `bash -s`, so no login shell parses anything of ours. The script that
-follows holds only the site's configuration. Whatever concerns a pod is sent as JSON.
+All of these share one connection, so the site sees one login however many pods there are. The link
+outlives its connections. `queue.py` holds one open, and opens another when that breaks. A break
+fails every call and stream that is under way, and nothing is sent again.
+
+`formats/calls.py` has the protocol of calls, and `formats/frames.py` that of streams. The agent's
+end of a stream is in `stream.py`.
 """
 
 import json
-import os
-import shlex
-import subprocess
+from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from importlib.resources import files
+from contextlib import asynccontextmanager
+from functools import partial
 from itertools import count
 from typing import Any
 
 import anyio
-from anyio.abc import Process
-from anyio.streams.buffered import BufferedByteReceiveStream
-from anyio.to_thread import run_sync
 
-from vknode.providers.slurm.bundle import bundle
+from vknode import Broadcast
 from vknode.providers.slurm.config import SlurmConfig
+from vknode.providers.slurm.connection import LOST, LinkError, LoginConnection
+from vknode.providers.slurm.formats.calls import CallAnswer, LoginCalls, decode_answer, encode_call
+from vknode.providers.slurm.formats.frames import (
+    MOST_STREAMS,
+    Frame,
+    FrameKind,
+    SendWindow,
+    SharedWindow,
+    SocketName,
+    encode_destination,
+)
+from vknode.providers.slurm.stream import JobStream
 
-_SSH = ("-T", "-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInterval=15")
-_INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "SLURM_CONF")
-_BOOT = files(__package__).joinpath("boot.py").read_text()
-_LINE_LIMIT = 256 * 2**20
-_STDERR_KEPT = 600
-_START_TIMEOUT = 120
-_CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, OSError)
-
-
-class LinkError(ConnectionError):
-    """The helper cannot be reached. A request may have been carried out all the same."""
-
-
-class CallError(Exception):
-    def __init__(self, message: str, kind: str) -> None:
-        super().__init__(message)
-        self.kind = kind
+MOST_STREAMS_IN_ALL = 16384
+_RECONNECTION_WAIT = 20
+_NO_CONNECTION = "there is no connection to the login node"
 
 
-def with_setup(config: SlurmConfig, *command: str) -> str:
-    """Shell lines that run the site's `setup`, and then its Python with these arguments."""
-    launch = shlex.join([config.python, *command])
-    return f"{{ :\n{config.setup}\n}} </dev/null >&2\nexec {launch}\n"
-
-
-async def runner_path(config: SlurmConfig) -> str:
-    return f"{config.work_dir}/runners/{await run_sync(lambda: bundle().digest)}"
-
-
-class Channel:
-    """One run of the helper, and the lines of JSON to and from it. Methods raise LinkError."""
-
-    def __init__(self, process: Process, config: SlurmConfig) -> None:
-        assert process.stdin and process.stdout  # noqa: PT018
-        self._process, self._config = process, config
-        self._input, self._output = process.stdin, BufferedByteReceiveStream(process.stdout)
-        self._sending = anyio.Lock()
-
-    @classmethod
-    async def open(cls, config: SlurmConfig, root: str) -> "Channel":
-        command, variables = ["bash", "-s"], None
-        if config.ssh:
-            *options, host = shlex.split(config.ssh)
-            command = ["ssh", *options, *_SSH, "--", host, *command]
-        else:
-            variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        try:
-            process = await anyio.open_process(
-                command, stderr=subprocess.PIPE, env=variables, start_new_session=True
-            )
-        except OSError as error:
-            raise LinkError(f"cannot run {command[0]}: {error.strerror}. Install it") from error
-        try:
-            with anyio.fail_after(_START_TIMEOUT):
-                await (channel := cls(process, config))._boot(root)
-        except BaseException:
-            await channel.aclose()
-            raise
-        return channel
-
-    async def send(self, message: object) -> None:
-        await self._write(json.dumps(message).encode() + b"\n")
-
-    async def receive(self) -> Any:
-        return json.loads(await self._read_line())
-
-    async def aclose(self) -> None:
-        """The end of its input lets the helper, or srun, leave in good order."""
-        with anyio.move_on_after(0.5, shield=True), suppress(*_CLOSED):
-            await self._input.aclose()
-            await self._process.wait()
-        with anyio.CancelScope(shield=True), suppress(*_CLOSED):
-            if self._process.returncode is None:
-                self._process.kill()
-            await self._process.aclose()
-
-    async def _boot(self, root: str) -> None:
-        runner = await runner_path(self._config)
-        script = with_setup(self._config, "-c", _BOOT, self._config.work_dir, runner, root)
-        with suppress(LinkError):  # the read will say why
-            await self._write(f"{{\n{script}}}\n".encode())
-        while (line := await self._read_line()) not in (b"vknode has", b"vknode needs"):
-            pass  # a login script's banner
-        if line.endswith(b"needs"):
-            archive = await run_sync(bundle().archive)
-            await self._write(b"%d\n" % len(archive) + archive)
-
-    async def _write(self, data: bytes) -> None:
-        try:
-            async with self._sending:
-                await self._input.send(data)
-        except _CLOSED:
-            raise LinkError("the connection to the login node is lost") from None
-
-    async def _read_line(self) -> bytes:
-        try:
-            return await self._output.receive_until(b"\n", _LINE_LIMIT)
-        except _CLOSED:
-            raise LinkError(await self._last_words()) from None
-
-    async def _last_words(self) -> str:
-        said = b""
-        with anyio.move_on_after(2), suppress(*_CLOSED):
-            assert self._process.stderr
-            async for data in self._process.stderr:
-                said = (said + data)[-_STDERR_KEPT:]
-            await self._process.wait()
-        text, code = " ".join(said.decode(errors="replace").split()), self._process.returncode
-        if self._config.ssh and code == 255:
-            return f"{text.rstrip('.')}: make `ssh {self._config.ssh} true` work with no prompt"
-        if code == 127:
-            return f"{text}: set `python` to Python 3.11 or later, or load a module in `setup`"
-        return text or "the connection to the login node is lost"
-
-
-class Link:
-    """Any number of calls at a time, over one channel."""
+class _JobInUse:
+    """This is what the streams to one job share."""
 
     def __init__(self) -> None:
-        self._channel: Channel | None = None
+        self.window = SharedWindow()
+        self.streams = Counter[SocketName]()
+
+
+class LoginLink:
+    """This shares the current connection to the login node among all calls and streams."""
+
+    def __init__(self) -> None:
+        self.calls = LoginCalls(self._call)
+        self._connection = Broadcast[LoginConnection | None](None)
         self._numbers = count()
         self._waiting: dict[int, anyio.Event] = {}
-        self._answers: dict[int, Any] = {}
+        self._answers: dict[int, CallAnswer] = {}
+        self._streams: dict[int, JobStream] = {}
+        self._jobs: dict[str, _JobInUse] = {}
 
     @asynccontextmanager
     async def connected(self, config: SlurmConfig, root: str) -> AsyncIterator[None]:
-        """Raises LinkError, perhaps in a group, as soon as the channel breaks."""
-        self._channel = channel = await Channel.open(config, root)
+        """Hold a connection open. Raise LinkError, perhaps in a group, as soon as it breaks."""
+        connection = await LoginConnection.open(config, root)
+        self._connection.set(connection)
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._read_answers, channel)
+                tasks.start_soon(connection.write_forever)
+                tasks.start_soon(self._read_forever, connection)
                 yield
                 tasks.cancel_scope.cancel()
         finally:
-            self._channel = None
+            self._connection.set(None)
             for answered in self._waiting.values():
                 answered.set()
-            await channel.aclose()
+            for stream in list(self._streams.values()):
+                stream.break_off(LinkError, LOST)
+            await connection.aclose()
 
-    async def call(self, name: str, /, **arguments: object) -> Any:
-        """Raises LinkError or CallError."""
-        if not self._channel:
-            raise LinkError("there is no connection to the login node")
-        self._waiting[number := next(self._numbers)] = answered = anyio.Event()
+    async def open_stream(self, key: str, socket_name: SocketName) -> JobStream:
+        """Begin a stream to a socket in a job's directory. The caller must close it.
+
+        This does not wait for the job, so it is the stream that reports a socket that is not there.
+        If there is no connection, wait a while for the next one, and then raise LinkError. Raise
+        ConnectionRefusedError if the job or the link has all the streams that it may have.
+        """
+        connection = self._connection.value or await self._next_connection()
+        if len(self._streams) >= MOST_STREAMS_IN_ALL:
+            raise ConnectionRefusedError(f"this node has {MOST_STREAMS_IN_ALL} connections already")
+        job = self._jobs.setdefault(key, _JobInUse())
+        most = MOST_STREAMS[socket_name]
+        if job.streams[socket_name] >= most:
+            raise ConnectionRefusedError(f"the pod's job has {most} such connections already")
+        job.streams[socket_name] += 1
+        number = next(self._numbers)
+        forget = partial(self._forget_stream, number, key, socket_name)
+        stream = JobStream(connection, number, SendWindow(job.window), forget)
+        self._streams[number] = stream
+        stream.send_frame(FrameKind.OPEN, encode_destination(key, socket_name))
+        return stream
+
+    async def _next_connection(self) -> LoginConnection:
+        with anyio.move_on_after(_RECONNECTION_WAIT):
+            async for connection in self._connection:
+                if connection and connection is self._connection.value:
+                    return connection
+        raise LinkError(_NO_CONNECTION)
+
+    def _forget_stream(self, number: int, key: str, socket_name: SocketName) -> None:
+        del self._streams[number]
+        job = self._jobs[key]
+        job.streams[socket_name] -= 1
+        if not job.streams.total():
+            del self._jobs[key]
+
+    async def _call(self, name: str, /, **arguments: object) -> Any:
+        """Return the result of a call to the helper, or raise LinkError or CallError."""
+        connection = self._connection.value
+        if not connection:
+            raise LinkError(_NO_CONNECTION)
+        number = next(self._numbers)
+        answered = anyio.Event()
+        self._waiting[number] = answered
         try:
-            await self._channel.send({"id": number, "call": name, "with": arguments})
+            connection.send(Frame(FrameKind.CALL, 0, encode_call(number, name, arguments)))
             await answered.wait()
         finally:
             del self._waiting[number]
             answer = self._answers.pop(number, None)
         if not answer:
-            raise LinkError("the connection to the login node is lost")
-        if "error" in answer:
-            raise CallError(answer["error"], answer["kind"])
-        return answer["result"]
+            raise LinkError(LOST)
+        if answer.error:
+            raise answer.error
+        return answer.result
 
-    async def _read_answers(self, channel: Channel) -> None:
-        while answer := await channel.receive():
-            if answered := self._waiting.get(answer["id"]):
-                self._answers[answer["id"]] = answer
-                answered.set()
+    async def _read_forever(self, connection: LoginConnection) -> None:
+        """Hand each frame to its stream or its caller. Drop it if that has gone meanwhile."""
+        while True:
+            for frame in await connection.receive():
+                if frame.kind is FrameKind.CALL:
+                    self._take_answer(frame.payload)
+                elif frame.stream in self._streams:
+                    self._streams[frame.stream].take_frame(frame)
+
+    def _take_answer(self, line: bytes) -> None:
+        answer = decode_answer(json.loads(line))
+        if answer and answer.number in self._waiting:
+            self._answers[answer.number] = answer
+            self._waiting[answer.number].set()

@@ -1,10 +1,15 @@
-"""Pods as Slurm jobs. A runner inside each job does the kubelet's work there."""
+"""The provider, which runs each pod as one Slurm job.
+
+A runner inside the job does the kubelet's work there: init containers, probes, hooks and restarts.
+So this side only stages the pod, submits the job, and passes on requests to update or stop it. It
+learns what has become of its jobs from `queue.py`.
+"""
 
 import hashlib
 import math
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.abc import ByteStream
@@ -26,28 +31,62 @@ from vknode import (
     Streams,
     Usage,
 )
+from vknode.containers.line_ends import without_carriage_returns
+from vknode.contract.state import Suspended
 from vknode.providers.slurm import sessions
+from vknode.providers.slurm.annotations import wishes
+from vknode.providers.slurm.bundle import runner_path
 from vknode.providers.slurm.config import SlurmConfig
-from vknode.providers.slurm.images import prepare_images
-from vknode.providers.slurm.inbound import queued
-from vknode.providers.slurm.link import CallError, Channel, Link, runner_path, with_setup
-from vknode.providers.slurm.options import chosen_options, sbatch_arguments
-from vknode.providers.slurm.outbound import image_source, staged
+from vknode.providers.slurm.formats.calls import CallError
+from vknode.providers.slurm.formats.pod_file import StagedPod, has_own_network, stage_pod
+from vknode.providers.slurm.images import SiteImages
+from vknode.providers.slurm.link import LoginLink
+from vknode.providers.slurm.networks import NetworkTrial, gets_own_network
+from vknode.providers.slurm.options import chosen_options, runner_arguments, sbatch_arguments
 from vknode.providers.slurm.queue import Queue
+from vknode.providers.slurm.refusals import refusal_of_new_pod, refusal_of_spec
+from vknode.providers.slurm.script import with_setup
+from vknode.providers.slurm.site.failures import Closed, JobRefused, OverLimit
+from vknode.providers.slurm.states import is_under_way, queued
 
 _CONCURRENT_COMMANDS = 4
-_SCANCEL_DELAY = 10  # seconds past the end of the grace period
+_SCANCEL_DELAY = 10
+"""Slurm cancels a job whose runner is so many seconds past the end of its grace period."""
 _LAST_LINES_TIMEOUT = 5
 _MAX_PODS = 10_000
+_WHAT_IS_PUT_OFF = ("account", "partition", "qos", "reservation", "nodelist", "licenses")
+"""If Slurm puts off one job, it would put off any other with the same values of these options."""
+
+
+class _PutOff(NamedTuple):
+    """Slurm takes no job of some kind for now, and is not asked again before `until`."""
+
+    until: float
+    reason: str
+    message: str
 
 
 class SlurmProvider(Provider):
+    """This makes a node of a Slurm cluster, which it reaches on this host or over ssh."""
+
     Config = SlurmConfig
-    volume_kinds = ("configMap", "downwardAPI", "emptyDir", "hostPath", "projected", "secret")
-    runs_init_containers = runs_probes = True
+    volume_kinds = (
+        "configMap",
+        "downwardAPI",
+        "emptyDir",
+        "ephemeral",
+        "hostPath",
+        "persistentVolumeClaim",
+        "projected",
+        "secret",
+    )
+    _mounts_claims = True
+    _runs_as_kubelet = True
+    _names_peers = True
+    runs_init_containers = True
+    runs_probes = True
     single_node = True
     survives_outage = True
-    repeats_stop = False
     idempotent_start = True  # a job's directory remembers it until the pod is deleted
     max_concurrent_starts = 64  # most of them wait for an image
     call_timeout = 300
@@ -56,15 +95,17 @@ class SlurmProvider(Provider):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._config: SlurmConfig = context.config
-        node = context.node_names[0]
-        cluster = hashlib.sha256(f"{context.owner}/{node}".encode()).hexdigest()[:10]
-        self._root = f"{self._config.work_dir}/nodes/{node[:100]}-{cluster}"
-        self._link = Link()
-        self._queue = Queue(context, self._link, self._root)
-        self._commands = anyio.Semaphore(_CONCURRENT_COMMANDS)
-        self._limits: dict[tuple[str | None, ...], tuple[float, str]] = {}
-        self._deadlines: dict[str, float] = {}
-        self._readers: dict[anyio.Event, str] = {}
+        self._link = LoginLink()
+        self._calls = self._link.calls
+        self._queue = Queue(context, self._link, _directory_of_node(context))
+        self._images = SiteImages(self._calls, context)
+        self._network_trial = NetworkTrial(self._calls)
+        self._service_namespaces = self._config.service_namespaces
+        self._command_slots = anyio.Semaphore(_CONCURRENT_COMMANDS)
+        self._put_off: dict[tuple[str | None, ...], _PutOff] = {}
+        self._stop_deadlines: dict[str, float] = {}
+        self._log_readers: dict[anyio.Event, str] = {}
+        """Each reader of a log has an event that is set when it is done, and its run's key."""
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -74,68 +115,89 @@ class SlurmProvider(Provider):
             tasks.cancel_scope.cancel()
 
     async def ping(self) -> None:
-        if problem := await self._queue.problem.wait(0):
+        problem = await self._first_poll()
+        if problem:
             raise ConnectionError(problem)
 
     async def describe_node(self, name: str) -> NodeDescription:
-        if not self._queue.capacity:
+        if not self._queue.offer:
             await self.ping()
-        found = self._queue.capacity
-        capacity = {"cpu": found["cpus"], "memory": f"{found['mebibytes']}Mi", "pods": _MAX_PODS}
-        capacity["ephemeral-storage"] = f"{found['disk'] // 1024}Ki"
-        gpus = {"nvidia.com/gpu": found["gpus"]} if found["gpus"] else {}
-        return NodeDescription(capacity=capacity | gpus, architecture=found["machine"])
+        offer = self._queue.offer
+        assert offer
+        gpus: dict[str, Any] = dict(offer.capacity)
+        cpus = gpus.pop("cpus", 0)
+        mebibytes = gpus.pop("mebibytes", 0)
+        capacity: dict[str, Any] = {
+            "cpu": cpus,
+            "memory": f"{mebibytes}Mi",
+            "ephemeral-storage": f"{offer.disk // 1024}Ki",
+            "pods": _MAX_PODS,
+        }
+        return NodeDescription(capacity=capacity | gpus, architecture=offer.machine)
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
-        return self._config.refusal(manifest) or "; ".join(self._problems(manifest)) or None
+        return refusal_of_new_pod(self._config, manifest)
 
     async def start(self, run: Run, pod: Pod) -> State:
-        if not isinstance(state := self._queue.states.get(run.key), Gone | None):
+        await self._first_poll()
+        state = self._queue.states.get(run.key)
+        if not isinstance(state, Gone | None):
             return state
-        job = await self._submit(run, pod, await self._staged(run, pod, starting=True))
-        self.context.event(run.key, "Submitted", f"Submitted Slurm job {job}")
-        for container in (*pod.init_containers, *pod.containers):
-            lost = [name for name in container.env if not name.isidentifier()]
-            if lost and self._config.runtime == "apptainer":
-                message = f"Apptainer cannot set the variables {', '.join(lost)}"
-                self.context.event(run.key, "FieldsIgnored", message, warning=True)
-        return self._queue.submitted(run.key, queued(job))
+        if self._has_own_network(pod.manifest):
+            await self._require_pod_network()
+        staged = await self._stage(run, pod, starting=True)
+        job_id = await self._submit(run, pod, staged)
+        self._announce_submission(run, pod, job_id)
+        if self._config.runtime == "apptainer":
+            self._warn_of_lost_variables(run, pod)
+        return self._queue.submitted(run.key, queued(job_id))
 
     async def update(self, run: Run, pod: Pod) -> None:
-        if why := self.refusal(pod.manifest):  # an edit may name another image
-            raise RetryLater(why, reason="Refused")
-        await self._link.call("update", key=run.key, pod=await self._staged(run, pod))
+        refusal = refusal_of_spec(self._config, pod.manifest)  # an edit may name another image
+        if refusal:
+            raise RetryLater(refusal, reason="Refused")
+        await self._first_poll()
+        staged = await self._stage(run, pod, starting=False)
+        await self._calls.update(run.key, staged)
 
     async def observe(self, runs: Sequence[Run]) -> Mapping[str, State]:
-        if await self._queue.problem.wait(0):
+        problem = await self._first_poll()
+        if problem:
             return {}
-        states = ((run.key, self._queue.states.get(run.key, Gone())) for run in runs)
-        return {key: state for key, state in states if state}
+        states = {}
+        for run in runs:
+            state = self._queue.states.get(run.key, Gone())
+            if state:
+                states[run.key] = state
+        return states
 
     async def stop(self, run: Run, grace: float) -> State | None:
-        """The runner stops the pod. scancel would also signal its hooks, so it is a last resort."""
-        if isinstance(state := self._queue.states.get(run.key), Ended):
-            await self._link.call("release", key=run.key)
+        """Ask the runner to stop the pod. scancel would signal its hooks too, so it comes last."""
+        await self._first_poll()
+        state = self._queue.states.get(run.key)
+        if isinstance(state, Ended):
+            await self._calls.release(run.key)
             return state
-        now, deadline = anyio.current_time(), self._deadlines.get(run.key, math.inf)
-        request = {
-            "grace": grace if now + grace < deadline else None,
-            "overdue": now > deadline + _SCANCEL_DELAY,
-            "listed": not isinstance(state, Gone | None),
-        }
-        async with self._commands:
-            await self._link.call("stop", key=run.key, **request)
-        self._deadlines[run.key] = min(deadline, now + grace)
-        return (await self.observe([run])).get(run.key)
+        now = anyio.current_time()
+        deadline = self._stop_deadlines.get(run.key, math.inf)
+        # A later request may bring the deadline forward, but never moves it back.
+        new_grace = grace if now + grace < deadline else None
+        is_overdue = now > deadline + _SCANCEL_DELAY
+        is_listed = not isinstance(state, Gone | None)
+        async with self._command_slots:
+            await self._calls.stop(run.key, grace=new_grace, overdue=is_overdue, listed=is_listed)
+        self._stop_deadlines[run.key] = min(deadline, now + grace)
+        states = await self.observe([run])
+        return states.get(run.key)
 
     async def remove(self, run: Run) -> None:
-        with anyio.move_on_after(_LAST_LINES_TIMEOUT):  # whoever follows a log gets its end
-            for done in [done for done, key in self._readers.items() if key == run.key]:
-                await done.wait()
-        async with self._commands:
-            await self._link.call("remove", key=run.key)
+        await self._let_log_readers_finish(run)
+        await self._first_poll()
+        async with self._command_slots:
+            await self._calls.remove(run.key)
+        self._images.forget(run.key)
         self._queue.removed(run.key)
-        self._deadlines.pop(run.key, None)
+        self._stop_deadlines.pop(run.key, None)
 
     async def discover(self) -> Iterable[Run]:
         await self.ping()
@@ -146,77 +208,144 @@ class SlurmProvider(Provider):
         def has_ended() -> bool:
             return isinstance(self._queue.states.get(run.key, Gone()), Ended | Gone)
 
-        self._readers[done := anyio.Event()] = run.key
+        await self._first_poll()
+        done = anyio.Event()
+        self._log_readers[done] = run.key
         try:
-            async with aclosing(sessions.read_log(self._link, run, options, has_ended)) as chunks:
+            log = sessions.read_log(self._calls, run, options, has_ended)
+            async with aclosing(without_carriage_returns(log)) as chunks:
                 async for chunk in chunks:
                     yield chunk
         finally:
-            del self._readers[done]
+            del self._log_readers[done]
             done.set()
 
     async def exec(self, run: Run, command: Sequence[str], streams: Streams) -> int:
-        return await sessions.run_command(await self._channel(), run, command, streams)
+        self._check_not_suspended(run)
+        return await sessions.run_command(self._link, run, command, streams)
 
     async def attach(self, run: Run, streams: Streams) -> None:
-        await sessions.run_command(await self._channel(), run, None, streams)
+        self._check_not_suspended(run)
+        await sessions.run_command(self._link, run, None, streams)
 
     async def port_forward(self, run: Run, port: int) -> ByteStream:
-        return await sessions.forward(await self._channel(), run, port)
+        self._check_not_suspended(run)
+        return await sessions.forward(self._link, run, port)
 
     async def stats(self, node: str, runs: Sequence[Run]) -> Stats:
         usages = {}
         for run in runs:
-            if found := self._queue.usage.get(run.key, {}).get(run.container):
-                usages[run.key, run.container] = Usage(cpu_seconds=found[0], memory_bytes=found[1])
+            of_the_pod = self._queue.usage.get(run.key, {})
+            if run.container in of_the_pod:
+                cpu_seconds, memory_bytes = of_the_pod[run.container]
+                usage = Usage(cpu_seconds=cpu_seconds, memory_bytes=memory_bytes)
+                usages[run.key, run.container] = usage
         return Stats(containers=usages)
 
-    async def _channel(self) -> Channel:
-        return await Channel.open(self._config, self._root)
+    def _has_own_network(self, manifest: Mapping[str, Any]) -> bool:
+        return gets_own_network(self._config, manifest)
 
-    async def _staged(self, run: Run, pod: Pod, *, starting: bool = False) -> dict[str, Any]:
+    async def _why_no_pod_network(self) -> str | None:
+        return await self._network_trial.lack()
+
+    async def _open_gateway(self, run: Run) -> ByteStream:
+        if not is_under_way(self._queue.states.get(run.key)):
+            raise ConnectionRefusedError("the pod's job is not running")
+        return await self._link.open_stream(run.key, "gateway")
+
+    async def _require_pod_network(self) -> None:
+        lack = await self._why_no_pod_network()
+        if lack:
+            message = f"the pod cannot have a network of its own: {lack}"
+            raise RetryLater(message, reason="NoPodNetwork")
+
+    async def _first_poll(self) -> str | None:
+        """Wait until the login node has been tried once, so that a new agent reports no outage.
+
+        Return why the latest poll has failed, if it has.
+        """
+        return await self._queue.problem.wait(0)
+
+    async def _stage(self, run: Run, pod: Pod, *, starting: bool) -> StagedPod:
+        """Return the content of the job's `pod.json`, once the images that it names are there."""
         images = None
         if self._config.runtime == "apptainer":
-            images = await prepare_images(self._link, self.context, run, pod, starting=starting)
-        return staged(pod, images, self.context.cluster_domain)
+            images = await self._images.prepare(run, pod, starting=starting)
+        return stage_pod(
+            pod,
+            images=images,
+            domain=self.context.cluster_domain,
+            scratch_dir=self._config.scratch_dir,
+            host_roots=self._config._host_roots(),
+            own_network=self._has_own_network(pod.manifest),
+        )
 
-    async def _submit(self, run: Run, pod: Pod, files: dict[str, Any]) -> str:
-        """Once a limit is reached, the pods that share it wait a poll interval without asking."""
+    async def _submit(self, run: Run, pod: Pod, staged: StagedPod) -> str:
+        """Return the job's id. Once Slurm puts a pod off, those like it wait without asking."""
         chosen = chosen_options(self._config, pod.manifest)
-        limit = tuple(chosen.get(name) for name in ("account", "partition", "qos"))
-        script = "#!/bin/bash\n" + with_setup(self._config, await runner_path(self._config), "job")
-        job = {"pod": files, "options": sbatch_arguments(self._config, pod), "script": script}
-        async with self._commands:
-            until, message = self._limits.get(limit, (0, ""))
-            try:
-                if anyio.current_time() >= until:
-                    return str(await self._link.call("submit", key=run.key, **job))
-            except CallError as error:
-                if error.kind != "OverLimit":
-                    raise PermanentError(error) if error.kind == "Refused" else error from None
-                message = str(error)
-                self._limits[limit] = anyio.current_time() + self._config.poll_interval, message
-        raise RetryLater(message, reason="SubmissionLimit")
+        kind_of_job = tuple(chosen.get(name) for name in _WHAT_IS_PUT_OFF)
+        runner = await runner_path(self._config.work_dir)
+        own_network = has_own_network(staged)
+        options = sbatch_arguments(self._config, pod, self._queue.rules, own_network=own_network)
+        arguments = runner_arguments(self._config, pod.manifest)
+        script = "#!/bin/bash\n" + with_setup(self._config, runner, *arguments)
+        async with self._command_slots:
+            put_off = self._put_off.get(kind_of_job)
+            if not put_off or anyio.current_time() >= put_off.until:
+                try:
+                    return await self._calls.submit(run.key, staged, options, script)
+                except CallError as error:
+                    if error.was(JobRefused):
+                        raise PermanentError(error) from None
+                    reason = _reason_to_wait(error)
+                    if not reason:
+                        raise
+                    until = anyio.current_time() + self._config.poll_interval
+                    put_off = _PutOff(until, reason, str(error))
+                    self._put_off[kind_of_job] = put_off
+        raise RetryLater(put_off.message, reason=put_off.reason)
 
-    def _problems(self, manifest: Mapping[str, Any]) -> Iterator[str]:
-        try:
-            chosen_options(self._config, manifest)
-        except ValueError as error:
-            yield str(error)
-        for spec in (*manifest["spec"].get("initContainers", ()), *manifest["spec"]["containers"]):
-            if spec.get("volumeDevices"):
-                yield "volumeDevices are not supported"
-            if any(m.get("recursiveReadOnly") == "Enabled" for m in spec.get("volumeMounts", ())):
-                yield "recursiveReadOnly is not supported"
-            if self._config.runtime == "none":
-                if not spec.get("command"):
-                    yield f"container {spec['name']} has no command, and images are ignored here"
-            elif not self._config.allow_host_path and _is_a_path(manifest, spec["image"]):
-                yield f"the image {spec['image']} is a path, which needs `allowHostPath`"
+    def _announce_submission(self, run: Run, pod: Pod, job_id: str) -> None:
+        message = f"Submitted Slurm job {job_id}"
+        annotations = pod.manifest["metadata"].get("annotations", {})
+        if "job-name" in wishes(annotations):
+            message += ", under a name of vknode's in place of --job-name"
+        self.context.event(run.key, "Submitted", message)
+
+    def _warn_of_lost_variables(self, run: Run, pod: Pod) -> None:
+        for container in (*pod.init_containers, *pod.containers):
+            lost = [name for name in container.env if not name.isidentifier()]
+            if lost:
+                message = f"Apptainer cannot set the variables {', '.join(lost)}"
+                self.context.event(run.key, "FieldsIgnored", message, warning=True)
+
+    async def _let_log_readers_finish(self, run: Run) -> None:
+        """Give whoever follows one of the pod's logs a moment to get its end."""
+        readers = [done for done, key in self._log_readers.items() if key == run.key]
+        with anyio.move_on_after(_LAST_LINES_TIMEOUT):
+            for done in readers:
+                await done.wait()
+
+    def _check_not_suspended(self, run: Run) -> None:
+        """Fail a session at once if the job is frozen, since it would only time out."""
+        state = self._queue.states.get(run.key)
+        if isinstance(state, Suspended):
+            raise ConnectionError(state.message)
 
 
-def _is_a_path(manifest: Mapping[str, Any], image: str) -> bool:
-    try:
-        return image_source(manifest, image).startswith("/")
-    except ValueError:
-        return False  # it waits with InvalidImageName
+def _directory_of_node(context: Context) -> str:
+    """Return the directory of the node's jobs. Its hash tells apart nodes of different clusters."""
+    config: SlurmConfig = context.config
+    node = context.node_names[0]
+    digest = hashlib.sha256(f"{context.owner}/{node}".encode()).hexdigest()
+    # A node's whole name may be too long for a file's.
+    return f"{config.work_dir}/nodes/{node[:100]}-{digest[:10]}"
+
+
+def _reason_to_wait(error: CallError) -> str | None:
+    """Return the reason that a pod shows if sbatch has put its job off, and otherwise None."""
+    if error.was(OverLimit):
+        return "SubmissionLimit"
+    if error.was(Closed):
+        return "SubmissionClosed"
+    return None

@@ -1,0 +1,3 @@
+"""An upgrade from the first release, under running pods."""
+
+from tests.shared.upgrade import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.shared.workloads import *  # noqa: F403

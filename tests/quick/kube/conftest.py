@@ -1,0 +1,1 @@
+from tests.support.kubeconfigs.comparison import compare, draft, material  # noqa: F401

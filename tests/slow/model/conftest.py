@@ -1,0 +1,1 @@
+from tests.support.model.machine import explore  # noqa: F401

@@ -1,0 +1,3 @@
+"""Commands in a running container: those of probes, and those of `kubectl exec`."""
+
+from tests.shared.commands import *  # noqa: F403

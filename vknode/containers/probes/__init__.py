@@ -1,0 +1,1 @@
+"""Carries out the probes and lifecycle hooks of containers."""

@@ -1,1 +1,0 @@
-"""Checking a configuration against a cluster, without changing anything."""

@@ -1,1 +1,0 @@
-"""A throwaway, real control plane on loopback."""

@@ -1,1 +1,0 @@
-"""Turns a back end that can start and stop containers into a full provider."""
