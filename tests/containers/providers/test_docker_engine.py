@@ -39,12 +39,14 @@ def part(sub_path=""):
     return {"volumeMounts": [{"name": "v", "mountPath": "/v", "subPath": sub_path}]}
 
 
-def past_actions(engine, selector):
+def past_events(engine, *flags):
     """Leaves out `--until`, at which podman stops even if it has not read all that is past."""
     now = "--stream=false" if isinstance(engine, Podman) else f"--until={time.time()}"
-    return engine(
-        "events", "--since=1", now, f"--filter={selector}", "--format={{.Status}}"
-    ).split()
+    return engine("events", now, *flags)
+
+
+def past_actions(engine, selector):
+    return past_events(engine, "--since=1", f"--filter={selector}", "--format={{.Status}}").split()
 
 
 def page_through_port_forward(docker):
@@ -134,8 +136,7 @@ def test_an_agent_that_may_not_enter_the_pods_network_forwards_through_a_relay(d
     assert page_through_port_forward(docker) == (200, "served\n")
     relays = "--filter=label=vknode/relay-of"
     until(lambda: not engine("ps", "--all", "--quiet", relays), "the relay to go")
-    window = (f"--since={began}", f"--until={int(time.time()) + 1}")
-    assert "vknode/relay-of" in engine("events", *window)
+    assert "vknode/relay-of" in past_events(engine, f"--since={began}")
 
 
 def test_another_users_directory_is_measured_and_removed_by_an_agent_that_cannot_read_it(docker):
@@ -261,14 +262,8 @@ def test_the_engine_is_that_of_the_current_docker_context(docker, engine):
 
 
 def test_a_link_to_a_deeper_path_pauses_the_writers_of_other_parts(docker, engine):
-    began = int(time.time())
     link = docker.sh("mkdir -p /v/trees/one; ln -s trees/one /v/current", "link", **part())
     writer = docker.idler(name="writer", restartPolicy="Always", **part("trees"))
     docker.run(docker.idler(**part("current")), initContainers=[link, writer], volumes=SCRATCH)
     paused = status_of(docker.space.wait_ready(), "writer")["containerID"].rpartition("/")[2]
-
-    def pauses():
-        window = (f"--since={began}", f"--until={int(time.time()) + 1}")
-        return engine("events", *window, "--filter=event=pause", f"--filter=container={paused}")
-
-    until(pauses, "the engine to show the pause")
+    until(lambda: "pause" in past_actions(engine, f"container={paused}"), "the engine's pause")
