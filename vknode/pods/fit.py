@@ -123,20 +123,18 @@ def _shortages(
 ) -> Iterator[tuple[str, str]]:
     """Yield a reason and a message for each resource of which the node has too little left."""
     allocatable = _allocatable(node)
-    used = Counter[str]()
-    for other in others:
-        used.update(other.requests)
     extended = sorted(requests.keys() - set(_NATIVE_RESOURCES))
     for name in (*_NATIVE_RESOURCES, *extended):
         # A resource that the node does not list has no known limit.
         if not requests[name] or name not in allocatable:
             continue
-        if requests[name] + used[name] > allocatable[name]:
+        used = sum(other.requests[name] for other in others)
+        if requests[name] + used > allocatable[name]:
             # Amounts are in thousandths. A kubelet shows those for CPU, and else whole units.
             unit = 1 if name == "cpu" else 1000
             message = (
                 f"the node has too little {name}; requested: {requests[name] // unit},"
-                f" used: {used[name] // unit}, capacity: {allocatable[name] // unit}"
+                f" used: {used // unit}, capacity: {allocatable[name] // unit}"
             )
             yield f"OutOf{name}", message
 
