@@ -62,7 +62,7 @@ class Farm(Provider):
     def refusal(self, manifest):
         if len(manifest["spec"]["containers"]) > 1:
             return "a job has only one container"
-        return self.context.config.refusal(manifest)
+        return None
 
     async def start(self, run, pod):
         main = pod.containers[0]

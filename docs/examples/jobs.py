@@ -23,7 +23,7 @@ class Jobs(Provider):
     def refusal(self, manifest):
         if [bool(spec.get("command")) for spec in manifest["spec"]["containers"]] != [True]:
             return "it must have one container, with a command"
-        return self.context.config.refusal(manifest)
+        return None
 
     async def start(self, run, pod):
         main, directory = pod.containers[0], self.context.state_dir / run.key

@@ -39,7 +39,7 @@ class Tmux(ContainerRuntime):
         containers = manifest["spec"].get("initContainers", []) + manifest["spec"]["containers"]
         if not all(spec.get("command") for spec in containers):
             return "each container needs a command"
-        return self.context.config.refusal(manifest)
+        return None
 
     async def start(self, run, pod):
         if run.key not in await sessions():

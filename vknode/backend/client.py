@@ -130,7 +130,7 @@ class ProviderClient:
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
         with exit_as_error():
-            return self.provider.refusal(manifest)
+            return self.provider._why_refused(manifest)
 
     async def ping(self, timeout: float) -> None:
         await self.call("ping", self.provider.ping, timeout)

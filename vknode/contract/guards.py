@@ -46,12 +46,14 @@ HostPaths = Annotated[list[Path], BeforeValidator(_paths)]
 
 
 class Guards(BaseModel):
-    """Base your `Config` on this, and call its `refusal` in yours. Its keys are in camelCase."""
+    """Base your `Config` on this, and vknode enforces its keys, which are in camelCase."""
 
     model_config = ConfigDict(
         extra="forbid", alias_generator=to_camel, validate_by_name=True, str_strip_whitespace=True
     )
 
+    _has_guards: ClassVar[bool] = True
+    """`BaseProvider` knows this class by it, since Slurm jobs cannot import pydantic."""
     supported_features: ClassVar[Collection[str]] = ()
     """Name those of `sysctls`, `seLinuxOptions`, `seccompProfile`, `appArmorProfile` and
     `mountPropagation` that the provider carries out. Then only their unsafe uses are refused."""

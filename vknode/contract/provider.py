@@ -120,7 +120,10 @@ class BaseProvider(ABC):
         """
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
-        """Say why this pod may not start here, if so. None of its Secrets has been read yet."""
+        """Say why this pod may not start here, if so. None of its Secrets has been read yet.
+
+        If `Config` is based on `Guards`, this is asked only about the pods that they let in.
+        """
         return None
 
     async def update(self, run: Run, pod: Pod) -> None:  # noqa: B027
@@ -171,6 +174,12 @@ class BaseProvider(ABC):
     async def stats(self, node: str, runs: Sequence[Run]) -> Stats:
         """Return the usage of a node, and of `runs`, which are its running containers."""
         raise NotImplementedError
+
+    def _why_refused(self, manifest: Mapping[str, Any]) -> str | None:
+        """Return the reason of the guards, if `Config` has them, or else that of `refusal`."""
+        has_guards = getattr(self.Config, "_has_guards", False)
+        forbidden: str | None = self.context.config.refusal(manifest) if has_guards else None
+        return forbidden or self.refusal(manifest)
 
     def _delegates(self, manifest: Mapping[str, Any]) -> bool:
         """Say whether a pod is left to `_delegate`. The answer may not change once it has begun."""

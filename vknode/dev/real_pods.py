@@ -152,7 +152,7 @@ class MockWithRealPods(ContainerRuntime):
             path = Path(volume.get("hostPath", {}).get("path", ""))
             if path.parent == PLACEHOLDER_ROOT:
                 return f"volume {volume['name']} can hold no files: create its claim again"
-        return self._builds.refusal(self._builds.with_commands(manifest, commands))
+        return self._builds._why_refused(self._builds.with_commands(manifest, commands))
 
     def skips_probes_of(self, manifest: Mapping[str, Any]) -> bool:
         return self._delegates(manifest) and self._mock.skips_probes_of(manifest)

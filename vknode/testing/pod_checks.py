@@ -82,7 +82,7 @@ def _trial_with_volume(rig: Rig, make_manifest: MakeManifest, script: str) -> Tr
     provider = rig.provider
     if not (provider.needs_files and mountable(volume, provider.volume_kinds)):
         raise NotApplicable("the provider does not mount the files of ConfigMaps")
-    why = provider.refusal(manifest)
+    why = provider._why_refused(manifest)
     if why:
         raise NotApplicable(f"the provider refuses a pod with a volume: {why}")
 

@@ -201,7 +201,7 @@ class Rig:
         run = Run(key=key, node=NODE, manifest=manifest)
         if isinstance(self.provider, ContainerRuntime):
             run = replace(run, key=container_key(key, 0, 0), container=MAIN)
-        why = self.provider.refusal(manifest)
+        why = self.provider._why_refused(manifest)
         assert not why, (
             f"The provider refuses the suite's pod: {why}. Override `manifest` or `config`"
         )

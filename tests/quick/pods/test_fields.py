@@ -111,7 +111,7 @@ def test_a_provider_refuses_the_fields_that_the_table_says_and_no_others(name):
 
     def refuses(spec):
         pod = {"metadata": {"namespace": "default"}, "spec": _security() | spec}
-        return bool(provider.refusal(pod))
+        return bool(provider._why_refused(pod))
 
     assert {field: refuses(spec) for field, spec in REFUSED.items()} == {
         field: FIELDS[field][name] == "refused" for field in REFUSED
@@ -125,10 +125,10 @@ def test_the_selinux_level_that_openshift_gives_every_pod_is_no_reason_to_refuse
     provider = cls(SimpleNamespace(config=config, owner="o", node_names=["n"]))
     level = {"seLinuxOptions": {"level": "s0:c26,c5"}}
     spec = _security(**level) | {"securityContext": level}
-    assert provider.refusal({"metadata": {"namespace": "default"}, "spec": spec}) is None
+    assert provider._why_refused({"metadata": {"namespace": "default"}, "spec": spec}) is None
     assert [reason for reason, _ in field_warnings({"spec": spec}, name)] == ["FieldsIgnored"]
     level["seLinuxOptions"]["type"] = "container_t"
-    assert "seLinuxOptions" in provider.refusal(
+    assert "seLinuxOptions" in provider._why_refused(
         {"metadata": {"namespace": "default"}, "spec": spec}
     )
 

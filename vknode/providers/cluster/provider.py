@@ -11,7 +11,6 @@ Writes go straight to the remote's API server. Reads come from the watches of `r
 import math
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 import anyio
 from anyio.abc import ByteStream
@@ -119,9 +118,6 @@ class ClusterProvider(Provider):
         return NodeDescription(
             capacity=capacity, os=platform.os, architecture=platform.architecture
         )
-
-    def refusal(self, manifest: Mapping[str, Any]) -> str | None:
-        return self._config.refusal(manifest)
 
     # Starting and updating pods
 

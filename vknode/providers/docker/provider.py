@@ -123,9 +123,6 @@ class DockerProvider(ContainerRuntime):
         return NodeDescription(capacity=capacity, architecture=host["Architecture"])
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
-        forbidden = self._config.refusal(manifest)
-        if forbidden:
-            return forbidden
         has_apparmor = self._facts.has_apparmor
         unsupported = unsupported_features(manifest, self._config, has_apparmor=has_apparmor)
         each_once = dict.fromkeys(unsupported)

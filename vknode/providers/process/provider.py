@@ -161,8 +161,7 @@ class ProcessProvider(ShimRuntime):
 
     def refusal(self, manifest: Mapping[str, Any]) -> str | None:
         unsupported = "; ".join(unsupported_features(manifest, self._bubblewrap))
-        forbidden = self._config.refusal(manifest)
-        return forbidden or unsupported or self._networks.refusal(manifest)
+        return unsupported or self._networks.refusal(manifest)
 
     def _has_own_network(self, manifest: Mapping[str, Any]) -> bool:
         return self._networks.is_own(manifest)
