@@ -41,6 +41,13 @@ def ask(endpoint_slice, port_name):
         return connection.makefile("rb").read()
 
 
+def is_closed(endpoint_slice, port_name):
+    """A port closes while its slice is being deleted, and resets whoever called just before."""
+    with pytest.raises(OSError) as failure:  # noqa: PT011 (any failure, but never an answer)
+        ask(endpoint_slice, port_name)
+    return isinstance(failure.value, ConnectionRefusedError)
+
+
 def set_state(space, state):
     space.api.patch(space.path("pods", "p"), {"metadata": {"annotations": {"state": state}}})
 
@@ -59,8 +66,7 @@ def test_an_endpoint_leads_to_the_pod_follows_its_readiness_and_ends_with_it(spa
     wait_for(slices, "an unready endpoint", ready=False, serving=False)
     set_state(space, "done")
     until(lambda: not slices(), "the slice to go")
-    with pytest.raises(ConnectionRefusedError):
-        ask(ready, "http")
+    until(lambda: is_closed(ready, "http"), "the agent's port to close")
 
 
 def test_an_endpoint_is_unready_while_the_gateway_cannot_be_reached(space, start, slices, gateway):
