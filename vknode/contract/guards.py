@@ -53,7 +53,8 @@ class Guards(BaseModel):
     )
 
     _has_guards: ClassVar[bool] = True
-    """`BaseProvider` knows this class by it, since Slurm jobs cannot import pydantic."""
+    """`BaseProvider` looks for this marker. It cannot import this class for `isinstance`, because
+    it also runs in Slurm jobs, which have no pydantic."""
     supported_features: ClassVar[Collection[str]] = ()
     """Name those of `sysctls`, `seLinuxOptions`, `seccompProfile`, `appArmorProfile` and
     `mountPropagation` that the provider carries out. Then only their unsafe uses are refused."""

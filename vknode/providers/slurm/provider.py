@@ -153,7 +153,8 @@ class SlurmProvider(Provider):
         return self._queue.submitted(run.key, queued(job_id))
 
     async def update(self, run: Run, pod: Pod) -> None:
-        refusal = refusal_of_spec(self._config, pod.manifest)  # an edit may name another image
+        # An edit may name another image, and a new agent may have stricter guards.
+        refusal = self._config.refusal(pod.manifest) or refusal_of_spec(self._config, pod.manifest)
         if refusal:
             raise RetryLater(refusal, reason="Refused")
         await self._first_poll()

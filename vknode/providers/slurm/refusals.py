@@ -25,11 +25,8 @@ def refusal_of_new_pod(config: SlurmConfig, manifest: Mapping[str, Any]) -> str 
 def refusal_of_spec(config: SlurmConfig, manifest: Mapping[str, Any]) -> str | None:
     """Say why a pod may not run, or return None if it may.
 
-    This leaves out its options of sbatch, which matter only until it is submitted.
+    This leaves out the guards, and its options of sbatch, which matter only until it is submitted.
     """
-    refusal = config.refusal(manifest)
-    if refusal:
-        return refusal
     return "; ".join(_problems(config, manifest)) or None
 
 
