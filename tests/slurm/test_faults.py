@@ -156,4 +156,6 @@ def test_slurm_is_asked_at_most_twice_per_interval(remote):
     remote.space.wait(
         lambda pod: "Held" in waiting(pod).get("message", ""), "Slurm's reason", "p59"
     )
+    # The first poll comes with a survey of the site, which is shared among six polls.
+    until(lambda: calls.read_text().split().count("squeue") >= 6, "six polls")
     assert 0 < len(calls.read_text().split()) <= 2 * (time.monotonic() - began)
