@@ -97,7 +97,9 @@ def test_resources_become_the_jobs_request(remote):
     remote.start(runtime="none", timeLimit="1:00:00", presets={"fast": {"partition": "urgent"}})
     capacity = remote.space.api.wait_ready(remote.space.name)["status"]["capacity"]
     assert [capacity[name] for name in ("cpu", "memory", "nvidia.com/gpu")] == ["8", "8000Mi", "2"]
-    side = needing("side", "600m", "100Mi", restartPolicy="Always")
+    # The main container starts only once the sidecar has been seen running, so that must not exit.
+    side = remote.idler(name="side", restartPolicy="Always")
+    side["resources"] = {"requests": {"cpu": "600m"}, "limits": {"memory": "100Mi"}}
     output = remote.output(
         needing("main", "1500m", "200Mi", limits={"nvidia.com/gpu": "1"}),
         initContainers=[needing("init", "1", "1Gi"), side],
