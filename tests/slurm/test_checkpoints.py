@@ -31,6 +31,7 @@ def train(remote, container=None, **config):
     )
     remote.space.wait_ready()
     until(remote.logs, "its first line")
+    remote.wait_shielded()
 
 
 def check_it_has_saved(remote, reason):

@@ -58,6 +58,7 @@ def test_a_pod_that_asks_gets_its_own_ports_and_keeps_its_network_while_slurm_en
     host = remote.compute_node()
     assert ":8081" not in host("ss", "--listening", "--tcp", "--numeric")
 
+    remote.wait_shielded()
     remote.slurm("scancel", remote.job())
     remote.space.wait(terminated, "the end", timeout=60)
     assert remote.logs().split() == ["begun", "saved", "SSH"]

@@ -81,6 +81,18 @@ class SlurmNode(Host):
         """Returns the host of a site on which the pod's job has started."""
         return self.slurm.hosts[self.shown(name)["BatchHost"]]
 
+    def wait_shielded(self, containers=1):
+        """Waits until Apptainer's starters are traced, just after their containers begin."""
+
+        def is_traced(starter):
+            return "\nTracerPid:\t0\n" not in Path(f"/proc/{starter.pid}/status").read_text()
+
+        def count_traced():
+            hosts = self.slurm.hosts.values()
+            return sum(is_traced(found) for host in hosts for found in host.processes("starter"))
+
+        until(lambda: count_traced() == containers, "Apptainer's processes to be shielded")
+
     def capacity(self):
         return self.space.api.node(self.space.name)["status"].get("capacity", {})
 

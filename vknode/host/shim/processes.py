@@ -17,6 +17,8 @@ _RLIMIT_LOCKS = 10
 # A mark is far above any limit that a person would set, and below the value for "unlimited".
 _MARK_BASE = 1 << 62
 _MARK_BYTES = 7
+_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
+"""A kernel may be built without these lists. Every process on the host must then be read."""
 
 
 def process_directories() -> Iterator[Path]:
@@ -41,7 +43,9 @@ def children_of(pid: int) -> list[int]:
 
 
 def descendants_of(ancestor: int) -> list[int]:
-    """Return all processes below one. This reads only their own entries, so it is cheap."""
+    """Return all processes below one. This is cheap where the kernel lists their children."""
+    if not _LISTS_CHILDREN:
+        return _descendants_by_scan(ancestor)
     found = [ancestor]
     for parent in found:  # it grows meanwhile
         with suppress(OSError):  # the process has just ended
@@ -49,6 +53,16 @@ def descendants_of(ancestor: int) -> list[int]:
                 with suppress(OSError):
                     children = (thread / "children").read_bytes().split()
                     found += map(int, children)
+    return found[1:]
+
+
+def _descendants_by_scan(ancestor: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for child, parent in parents_by_pid().items():
+        children.setdefault(parent, []).append(child)
+    found = [ancestor]
+    for parent in found:  # it grows meanwhile
+        found += children.pop(parent, [])
     return found[1:]
 
 

@@ -17,23 +17,47 @@ from pathlib import Path
 NOT_RUN = 127
 _NAMESPACES = ("user", "ipc", "uts", "pid", "mnt")
 """They are entered in this order, since the user namespace gives the right to enter the others."""
-_FIRST_PAUSE = 0.05
-_PAUSE_GROWTH = 1.2
-_LONGEST_PAUSE = 1
+_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
+"""A kernel may be built without these lists. Every process on the host must then be read."""
+_SHORTEST_PAUSE = 0.005
+_PAUSE_PER_CPU_SECOND = 10
+"""A pause is so much longer than the look before it, so that waiting takes a tenth of a CPU."""
+_MOST_READS = 2000
 _KILLED_BY_SIGNAL = 128
 """As in a shell, the exit code of a killed command is this plus the number of the signal."""
+# These are the numbers that proc(5) gives to fields of `stat`.
+_STATE = 3
+_PARENT = 4
+_START_OF_CODE = 26
+_START_OF_VARIABLES = 50
+_END_OF_VARIABLES = 51
 
 
 def children(starter: str) -> list[Path]:
     """Return the directories in /proc of a process's children."""
+    if not _LISTS_CHILDREN:
+        return _children_by_scan(starter)
+    pids = []
+    with suppress(OSError):  # the process has ended
+        for thread in Path("/proc", starter, "task").iterdir():
+            with suppress(OSError):
+                pids += (thread / "children").read_text().split()
+    return [Path("/proc", pid) for pid in pids]
+
+
+def _children_by_scan(starter: str) -> list[Path]:
     found = []
     for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, IndexError):
-            after_the_name = (process / "stat").read_bytes().rpartition(b") ")[2]
-            parent = after_the_name.split()[1]
-            if parent.decode() == starter:
+        with suppress(OSError, KeyError):
+            if _stat_of(process)[_PARENT].decode() == starter:
                 found.append(process)
     return found
+
+
+def _stat_of(process: Path) -> dict[int, bytes]:
+    """Return the fields of `stat` that follow the program's name, by their numbers."""
+    after_the_name = (process / "stat").read_bytes().rpartition(b") ")[2]
+    return dict(enumerate(after_the_name.split(), start=_STATE))
 
 
 def first_process(starter: str) -> Path | None:
@@ -50,21 +74,39 @@ def first_process(starter: str) -> Path | None:
 def wait_for_first_process(starter: str) -> Path:
     """Wait for the container's first process, or raise OSError once the starter has ended.
 
-    There is no timeout, since the starter may be unpacking a large image.
+    There is no timeout, since the starter may be unpacking a large image. This looks often however
+    long that takes, since `shield.py` protects the container only once this has returned.
     """
-    pause = _FIRST_PAUSE
     while Path("/proc", starter).exists():
+        before = time.thread_time()
         process = first_process(starter)
         if process:
             return process
-        time.sleep(pause)
-        pause = min(pause * _PAUSE_GROWTH, _LONGEST_PAUSE)
+        cost = time.thread_time() - before
+        time.sleep(max(_SHORTEST_PAUSE, cost * _PAUSE_PER_CPU_SECOND))
     raise OSError("the container is not running")
+
+
+def _environment_of(process: Path) -> bytes:
+    """Return a process's `environ`. That reads as empty while Linux loads a program, so wait."""
+    for _ in range(_MOST_READS):
+        environment = (process / "environ").read_bytes()
+        if environment or _is_loaded_without_variables(process):
+            return environment
+        time.sleep(_SHORTEST_PAUSE)
+    raise OSError("the container is not running")
+
+
+def _is_loaded_without_variables(process: Path) -> bool:
+    """Say whether a process truly has no variables. Linux sets `startcode` after their place."""
+    fields = _stat_of(process)
+    is_loaded = fields[_START_OF_CODE] != b"0"
+    return is_loaded and fields[_START_OF_VARIABLES] == fields[_END_OF_VARIABLES]
 
 
 def _variables_of(process: Path) -> dict[bytes, bytes]:
     variables = {}
-    for entry in (process / "environ").read_bytes().split(b"\0"):
+    for entry in _environment_of(process).split(b"\0"):
         name, _, value = entry.partition(b"=")
         if name:
             variables[name] = value
