@@ -1,6 +1,7 @@
 """One pod runs as several tasks on both compute nodes, and leaves nothing on either."""
 
 import re
+import time
 
 import pytest
 
@@ -35,8 +36,8 @@ echo begun
 until [ "$stopping" ]; do sleep 0.2 & wait; done
 for pause in 1 2; do sleep 0.5 & wait; done
 cat /weights /etc/group > /out/checkpoint-$RANK
-[ $RANK != 3 ] || while true; do sleep 1 & wait; done
 """
+RANK_3_STAYS = "[ $RANK != 3 ] || while true; do sleep 1 & wait; done"
 
 
 @pytest.fixture
@@ -187,13 +188,25 @@ def test_a_failed_rank_ends_the_others_and_a_restart_begins_them_all(tasks):
     assert sorted(tasks.logs().splitlines()) == [f"{rank}: again" for rank in RANKS]
 
 
+def train(node, script, grace):
+    node.start(allowHostPath=True)
+    main = node.sh(script, volumeMounts=mounting(out="/out"))
+    volumes = host_paths(out=node.directory)
+    run_tasks(node, main, volumes=volumes, terminationGracePeriodSeconds=grace)
+    node.space.wait_ready(timeout=60)
+    lines_with(node, "begun")
+    node.wait_shielded(len(RANKS))
+
+
+def check_each_has_saved_after_one_sigterm(node):
+    for rank in RANKS:
+        assert (node.directory / f"signals-{rank}").read_text() == "TERM\n", rank
+        assert (node.directory / f"checkpoint-{rank}").read_text().startswith("weights\nroot:")
+
+
 @pytest.mark.parametrize("cause", ["deletion", "scancel"])
 def test_every_rank_gets_one_sigterm_and_keeps_its_root_until_the_kill(tasks, cause):
-    tasks.start(allowHostPath=True)
-    main = tasks.sh(TRAINING, volumeMounts=mounting(out="/out"))
-    run_tasks(tasks, main, volumes=host_paths(out=tasks.directory), terminationGracePeriodSeconds=5)
-    tasks.space.wait_ready(timeout=60)
-    lines_with(tasks, "begun")
+    train(tasks, TRAINING + RANK_3_STAYS, grace=5)
     if cause == "deletion":
         tasks.kubectl("delete", "pod", "p", check=True)
     else:
@@ -201,9 +214,28 @@ def test_every_rank_gets_one_sigterm_and_keeps_its_root_until_the_kill(tasks, ca
         pod = tasks.space.wait_phase("Failed", timeout=60)
         assert pod["status"]["reason"] == "Cancelled"
         assert terminated(pod)["message"] == "rank 3 on c2 failed with exit code 137"
-    for rank in RANKS:
-        assert (tasks.directory / f"signals-{rank}").read_text() == "TERM\n"
-        assert (tasks.directory / f"checkpoint-{rank}").read_text().startswith("weights\nroot:")
+    check_each_has_saved_after_one_sigterm(tasks)
+
+
+def test_a_node_that_slurm_reaches_late_gets_no_second_sigterm(tasks):
+    train(tasks, TRAINING + RANK_3_STAYS, grace=8)
+    (slurmd,) = tasks.slurm.hosts["c2"].processes("slurmd")
+    slurmd.suspend()
+    try:
+        tasks.slurm("scancel", tasks.job())
+        until(lambda: tasks.job_files("*/processes/*/tasks/term"), "the runner's request to stop")
+        time.sleep(1)  # each task looks for that request twice a second
+    finally:
+        slurmd.resume()
+    tasks.space.wait_phase("Failed", timeout=60)
+    check_each_has_saved_after_one_sigterm(tasks)
+
+
+def test_the_ranks_get_their_sigterm_if_slurm_signals_only_the_runner(tasks):
+    train(tasks, TRAINING, grace=30)
+    tasks.slurm("scancel", "--batch", "--signal=TERM", tasks.job())
+    tasks.space.wait_phase("Failed", timeout=60)
+    check_each_has_saved_after_one_sigterm(tasks)
 
 
 def test_a_command_with_its_own_srun_runs_once_and_is_told_so(tasks):

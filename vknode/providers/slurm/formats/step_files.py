@@ -5,8 +5,9 @@ Each attempt at the main container has a directory `tasks` beside its log:
     plan.json       by the runner, before `srun`: a `StepPlan`
     term, kill      by the runner: empty files that ask every task for that signal
     failed          by the first task that fails: an empty file, which ends the other tasks
-    interrupted     by each task that Slurm has sent SIGTERM: an empty file
     failure.json    by that task: its exit code, reason and message
+    interrupted     by a task or runner that Slurm has sent SIGTERM: an empty file, which precedes
+                    its `term` or `failed`
     message         by rank 0, if it succeeds: its termination message
     nodes/N/        one node's own files, which no other node reads:
       share.json    by whoever keeps the pod's volumes there: a `NodeShare`

@@ -137,8 +137,11 @@ class StepRuntime(JobRuntime):
             return await self._others.stop(run, grace)
         if not grace:
             self._tasks.start_soon(self._kill_srun_later, run)
+        step = anyio.Path(self._step(run).path)
         with suppress(FileNotFoundError):  # no task was ever started
-            await anyio.Path(self._step(run).path, TERM if grace else KILL).touch()
+            if self.job.is_interrupted:  # this comes first, so that the tasks expect Slurm's signal
+                await (step / INTERRUPTED).touch()
+            await (step / (TERM if grace else KILL)).touch()
         states = await self.observe([run])
         return states.get(run.key)
 

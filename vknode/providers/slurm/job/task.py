@@ -52,6 +52,8 @@ from vknode.providers.slurm.site.directory import JobDirectory
 _LOOK_INTERVAL = 0.5
 _SHARE_INTERVAL = 0.1
 _UPDATE_INTERVAL = 1
+_SLURM_LAG = 4
+"""Slurm's SIGTERM may reach a job's last task so many seconds after its first process."""
 _REASONS_TO_STOP = frozenset({TERM, KILL, FAILED})
 _TERMINATED = 128 + signal.SIGTERM
 _KILLED = 128 + signal.SIGKILL
@@ -215,6 +217,7 @@ class TaskRunner:
         grace = max(of_pod, LEAST_CONTAINER_GRACE)
         changes = Changes(self._changed)
         is_signalled = False
+        first_asked_at = math.inf
         kill_at = math.inf
         while True:
             states = await runtime.observe([self._run])
@@ -231,9 +234,23 @@ class TaskRunner:
             if KILL in requests or now >= kill_at:
                 await runtime.stop(self._run, 0)
             elif requests and not is_signalled:
-                is_signalled = True
-                await runtime.stop(self._run, grace)
+                first_asked_at = min(first_asked_at, now)
+                has_waited_enough = now >= first_asked_at + min(_SLURM_LAG, grace / 2)
+                if has_waited_enough or not await self._expects_slurms_sigterm():
+                    is_signalled = True
+                    await runtime.stop(self._run, grace)
             await changes.wait(_LOOK_INTERVAL)
+
+    async def _expects_slurms_sigterm(self) -> bool:
+        """Say whether Slurm has signalled another part of the job, but not yet this task.
+
+        If this task signalled its container now, Slurm's signal could follow as a second one.
+        """
+        if self._job.is_interrupted:
+            return False
+        with suppress(OSError):  # the shared file system may come back
+            return INTERRUPTED in await run_sync(self._step.names)
+        return False
 
     async def _end_of_log(self, runtime: JobRuntime) -> str:
         text = b""
