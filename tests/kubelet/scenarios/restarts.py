@@ -186,7 +186,14 @@ def network_of(process):
 INIT_AGAIN = "journal: init\npod/journal: main\npod/journal: init\npod/journal: main"
 
 
-@scenario(INIT_AGAIN, on=DOCKER, stage=Stage.QUIET, racy=("*/event.Killing.main",))
+# A kubelet may learn of either death first. If it is the sandbox's, it kills the container. If it
+# is the container's, it fails to restart the container in the dead sandbox, and then backs off.
+@scenario(
+    INIT_AGAIN,
+    on=DOCKER,
+    stage=Stage.QUIET,
+    racy=("*/event.Killing.main", "*/event.Failed", "*/event.BackOff"),
+)
 def init_containers_run_again_after_a_reboot(trial):
     for process in run_with_init_container(trial):
         process.kill()
