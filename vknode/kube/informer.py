@@ -85,6 +85,18 @@ class Informer:
         if _version_of(obj) > self._version:
             self._store(obj)
 
+    def correct(self, outdated: Object, current: Object) -> None:
+        """Replace a cached object with one that was read since, unless the watch has been quicker.
+
+        The one that was read may have the lower version, if etcd has been restored.
+        """
+        key = self._key(outdated)
+        cached = self.objects.get(key)
+        is_still_cached = cached is not None and _version_of(cached) == _version_of(outdated)
+        if is_still_cached and _version_of(current) != _version_of(outdated):
+            self.objects[key] = _trimmed(current)
+            self._changed(key, current)
+
     async def run(self) -> None:
         """Keep the cache current until cancelled. Failed requests are logged and tried again."""
         backoff = Backoff(*_RETRY_DELAYS)

@@ -1,11 +1,13 @@
 """Writing a pod's status to the API, with the Events that follow from what has changed in it.
 
 `pod.py` derives the status from a report. Every write names the pod's UID, so none can reach
-another pod of the same name.
+another pod of the same name. It also names the version of the pod that it was derived from. The API
+server would let a request that arrives late undo a newer status, even a terminal phase.
 """
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from vknode.backend.client import ProviderClient
 from vknode.backend.rules.events import PodEvent, started
@@ -15,7 +17,7 @@ from vknode.kube.client import Client
 from vknode.kube.errors import ApiError, Conflict, Invalid, NotFound
 from vknode.kube.informer import Informer
 from vknode.kube.objects import Object, conditions_of, container_statuses_of, is_terminal, path_of
-from vknode.pods.checkpoint import Checkpoint, Stage
+from vknode.pods.checkpoint import Checkpoint
 from vknode.pods.entry import PodEntry
 from vknode.pods.status.containers import StatusContext
 from vknode.pods.status.events import PodEvents
@@ -113,9 +115,8 @@ class Publisher:
         if checkpoint != Checkpoint() or RUN_CONDITION in conditions_of(manifest):
             run_conditions.append(checkpoint.condition(entry.key))
         desired["conditions"] += run_conditions
-        preconditions = {"uid": entry.uid}
-        if checkpoint.stage is not Stage.STARTED:  # so that no other agent's record is overwritten
-            preconditions["resourceVersion"] = manifest["metadata"]["resourceVersion"]
+        version = manifest["metadata"]["resourceVersion"]
+        preconditions = {"uid": entry.uid, "resourceVersion": version}
 
         async def write(status: Object) -> None:
             patch = status_patch(manifest, status, now, is_resized=bool(entry.allocation)) or {}
@@ -135,11 +136,28 @@ class Publisher:
     async def _patch(self, manifest: Object, body: Object) -> None:
         try:
             written = await self._client.patch(f"{path_of(manifest)}/status", body)
+        except Conflict:
+            with suppress(ApiError):  # then the watch brings the change
+                await self._read_again(manifest)
+            raise
         except ApiError as error:
-            if not isinstance(error, Conflict | NotFound):
+            if not isinstance(error, NotFound):
                 STATUS_WRITE_ERRORS.labels("Pod").inc()
             raise
         self._informer.wrote(written)
+
+    async def _read_again(self, outdated: Object) -> None:
+        """Read a pod that another has written, so that a watch which lags holds back no status.
+
+        An agent may list pods but not get one, and as a node it must name itself in the selector.
+        """
+        metadata = outdated["metadata"]
+        path = f"/api/v1/namespaces/{metadata['namespace']}/pods"
+        selector = f"metadata.name={metadata['name']},spec.nodeName={outdated['spec']['nodeName']}"
+        listed = await self._client.get(path, {"fieldSelector": selector})
+        for pod in listed["items"] or ():
+            if pod["metadata"]["uid"] == metadata["uid"]:
+                self._informer.correct(outdated, pod)
 
     def _announce(self, entry: PodEntry, before: Object, patch: Object, report: Present) -> None:
         """Record the Events that follow from a patch, so a restart of the agent repeats none."""
