@@ -60,7 +60,7 @@ from vknode.pods.status.pod import PREEMPTING, PodFailure, Rejection, between_at
 from vknode.podspec.values import as_text
 from vknode.system.clock import Now
 
-_SHOW_WAITING_AFTER = 1.5  # so that a quick start needs no status write of its own
+_SHOW_WAITING_AFTER = 1.5  # so that a quick start or stop needs no status write of its own
 _QUICK_RETRY = 1  # a refused start that is tried again sooner keeps its record and its slot
 _QUICK_RETRIES_FOR = 5  # but only for so long in all
 _TAKE_BACK_RETRY = 0.2
@@ -377,11 +377,12 @@ def _stopping(state: Stopping, situation: Situation, news: News, now: Now) -> St
     kill_at = now.monotonic + situation.grace
     if kill_at < state.kill_at:  # the grace period only shrinks
         state = replace(state, kill_at=kill_at, retry=Retry())
-    elif situation.busy:
-        return Step(state)
+    elif situation.busy:  # the start may be unpublished, if the deletion came right after it
+        return Step(state, _show(state.report))
     if now.monotonic < state.retry.at:
         return Step(state, _show(state.report), state.retry.at)
-    return Step(state, [do.Stop(stopping.grace_left(state.kill_at, now.monotonic))])
+    stop = do.Stop(stopping.grace_left(state.kill_at, now.monotonic))
+    return Step(state, [stop], now.monotonic + _SHOW_WAITING_AFTER)
 
 
 def _finished(state: Finished, situation: Situation, news: News, now: Now) -> Step:

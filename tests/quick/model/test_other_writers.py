@@ -3,7 +3,8 @@
 import anyio
 import pytest
 
-from tests.support.model.world import KINDS, agent, phases
+from tests.support.api import condition
+from tests.support.model.world import KINDS, WholePods, agent, phases
 from vknode import Ended
 
 pytestmark = pytest.mark.usefixtures("virtual_clock")
@@ -41,3 +42,18 @@ async def test_an_end_is_published_while_the_watch_lags_behind_an_edit(store, ba
         finish_the_run(back_end)
         await anyio.sleep(5)
     assert phases(store) == ["Succeeded"]
+
+
+@pytest.mark.parametrize("lag", [0, 600], ids=["seen on the watch", "seen as a conflict"])
+async def test_a_start_is_published_while_a_slow_stop_follows_it(store, back_end, lag):
+    back_end.faults["start"] = [0.5]
+    back_end.faults["stop"] = [15]
+    async with agent(store, back_end.provider(WholePods)):
+        store.create("a")
+        await anyio.sleep(0.2)
+        assert condition(store.pods["a"], "vknode/Run")["reason"] == "Starting"
+        store.lag = lag
+        store.ask_to_delete("a", 30)
+        await anyio.sleep(5)
+        assert back_end.faults["stop"] == []
+        assert condition(store.pods["a"], "vknode/Run")["reason"] == "Started"

@@ -172,7 +172,12 @@ ROWS = {
         Pending(NEW), deleted(), None, Finished, [do.Publish(Lost(message="it was never started"))]
     ),
     "without records of starts any run may exist": Row(
-        Pending(NEW), deleted(can={"idempotent_start": True}), None, Stopping, [do.Stop(30)]
+        Pending(NEW),
+        deleted(can={"idempotent_start": True}),
+        None,
+        Stopping,
+        [do.Stop(30)],
+        wake_at=101.5,
     ),
     "a pod with a slot is resolved": Row(
         QUEUED, USUAL, Done(do.TakeSlot(), True), Queued, [do.Resolve(starting=True)]
@@ -328,7 +333,7 @@ ROWS = {
         ACTIVE, with_deadline(60, age=45), None, Active, [do.Publish(Running())], wake_at=115
     ),
     "a pod past its deadline is stopped": Row(
-        ACTIVE, with_deadline(60, age=60), None, Stopping, [KILLING, do.Stop(30)]
+        ACTIVE, with_deadline(60, age=60), None, Stopping, [KILLING, do.Stop(30)], wake_at=101.5
     ),
     "a pre-empted pod is stopped": Row(
         ACTIVE,
@@ -337,12 +342,18 @@ ROWS = {
         Stopping,
         [KILLING, do.Stop(30)],
         fields={"failure": PREEMPTING},
+        wake_at=101.5,
     ),
     "a runner may record Killing itself": Row(
-        ACTIVE, deleted(9, can={"records_container_events": True}), None, Stopping, [do.Stop(9)]
+        ACTIVE,
+        deleted(9, can={"records_container_events": True}),
+        None,
+        Stopping,
+        [do.Stop(9)],
+        wake_at=101.5,
     ),
     "a pod that is deleted by force is killed": Row(
-        ACTIVE, situation(in_api=False), None, Stopping, [KILLING, KILL]
+        ACTIVE, situation(in_api=False), None, Stopping, [KILLING, KILL], wake_at=101.5
     ),
     "a runner may ask for a least grace": Row(
         ACTIVE,
@@ -350,15 +361,25 @@ ROWS = {
         None,
         Stopping,
         [KILLING, do.Stop(1)],
+        wake_at=101.5,
     ),
     "a graceful stop is sent once": Row(
         STOPPING, deleted(), Done(do.Stop(20)), Stopping, [do.Publish(Running())], wake_at=120
     ),
+    "what is known is published during a slow stop": Row(
+        STOPPING, deleted(busy=True), None, Stopping, [do.Publish(Running())]
+    ),
     "a shorter grace is sent at once": Row(
-        STOPPING, deleted(5, busy=True), None, Stopping, [do.Stop(5)], fields={"kill_at": 105}
+        STOPPING,
+        deleted(5, busy=True),
+        None,
+        Stopping,
+        [do.Stop(5)],
+        fields={"kill_at": 105},
+        wake_at=101.5,
     ),
     "the kill comes when the grace is over": Row(
-        replace(STOPPING, kill_at=100), deleted(), None, Stopping, [KILL]
+        replace(STOPPING, kill_at=100), deleted(), None, Stopping, [KILL], wake_at=101.5
     ),
     "the kill is repeated": Row(
         replace(STOPPING, kill_at=100),
@@ -382,6 +403,7 @@ ROWS = {
         Reported(Running()),
         Stopping,
         [do.Stop(20)],
+        wake_at=101.5,
     ),
     "nonsense after a kill ends the run": Row(
         replace(STOPPING, killed=True),

@@ -56,7 +56,7 @@ def test_200_pods_that_are_slow_to_start_or_stop_hold_up_no_other(space, start_a
     space.wait_ready()
 
     port = logs.named("health.listening")[0]["port"]
-    assert metric(port, "vknode_pods", phase="Pending") == 100
+    until(lambda: metric(port, "vknode_pods", phase="Pending") == 100, "only the slow starts")
     assert metric(port, "vknode_pod_queue_wait_seconds_count") > 200
     assert metric(port, "vknode_pod_queue_depth") < 100
     assert metric(port, "vknode_provider_call_duration_seconds_count", method="start") > 100
