@@ -89,9 +89,12 @@ def test_a_leader_that_wakes_past_its_lease_begins_nothing(space, candidate, sch
     first.send_signal(signal.SIGCONT)
     first.wait_logged("election.lost")
     first.wait_logged("election.standing_by")
-    assert [
-        write for write in writes("a") if seconds(write["requestReceivedTimestamp"]) > woken
-    ] == []
+    late = [write for write in writes("a") if seconds(write["requestReceivedTimestamp"]) > woken]
+    # The pause may have caught a renewal of either lease on its way. That must change nothing.
+    assert len({write["requestURI"] for write in late}) == len(late)
+    for write in late:
+        assert (write["verb"], write["objectRef"]["resource"]) == ("update", "leases")
+        assert write["responseStatus"]["code"] >= 400
     assert len(scheduler.history()) == 5
 
     second.terminate()
